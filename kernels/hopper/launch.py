@@ -24,6 +24,7 @@ from .tiles import BackwardTile, BiasGradTile, ForwardTile, registers
 _ROWS = 64
 _KEYS = 128
 _ITEM_COST = 2  # of starting an item, in steps of its inner loop
+_LONGEST_RUN = 4
 
 
 class _ForwardTiling(NamedTuple):
@@ -114,7 +115,8 @@ def _best_run(plan: Plan, length: int, tile: int, steps: float, programs: int) -
     if plan.variant.window:
         return 2 if plan.tile_count(length, tile) > programs else 1
     uneven = plan.variant.key_mask or plan.variant.query_mask or plan.variant.packed
-    runs = range(1, min(math.ceil(6 * _ITEM_COST / steps) if uneven else 8, ceil_div(length, tile)) + 1)
+    longest = math.ceil(6 * _ITEM_COST / steps) if uneven else _LONGEST_RUN
+    runs = range(1, min(longest, ceil_div(length, tile)) + 1)
     return min(runs, key=lambda run: _makespan(plan.tile_count(length, tile * run), run * steps, programs))
 
 
