@@ -127,13 +127,18 @@ def next_power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
+def one_chunk(dim: int, width: int | None = None) -> Channels:
+    width = width or max(16, next_power_of_two(dim))
+    return Channels(dim, (0,), (width,), width)
+
+
 def channels(dim: int) -> Channels:
     """Cover `dim` with at most two chunks, so that 72 channels cost 64 + 16 and not 128."""
     whole = max(16, next_power_of_two(dim))
     first = whole // 2
     second = max(16, next_power_of_two(dim - first))
     if second >= first:
-        return Channels(dim, (0,), (whole,), whole)
+        return one_chunk(dim)
     return Channels(dim, (0, first), (first, second), first + second)
 
 

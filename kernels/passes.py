@@ -10,9 +10,10 @@ import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
-from .arguments import Call, ceil_div
+from .arguments import Call
+from .hopper.balance import best_stretches
 from .hopper.choice import choose
-from .hopper.tiles import Pass, smaller
+from .hopper.tiles import KEY_TILE, ROWS, Pass, smaller
 from .parts.units import Gradient
 from .plan import Plan
 from .portable import launch as portable
@@ -71,12 +72,12 @@ def _query_stretches(plan: Plan, inputs: Inputs) -> int:
     """Short keys make too few tiles to fill the GPU, so their gradients are summed over stretches of the queries."""
     if not plan.short_keys or wide.serves(plan):
         return 1
+    queries = plan.q_len * plan.batches // plan.samples
+    most = max(1, queries // _LEAST_STRETCH)
     tile = hopper_tile("backward", plan, inputs)
     if tile is None:
-        wanted = 8 * plan.gpu.processors // plan.tile_count(plan.k_len, 64)
-    else:
-        wanted = 1 if tile.resident else ceil_div(4 * plan.gpu.processors, plan.samples * plan.heads)
-    return max(1, min(wanted, plan.q_len * plan.batches // plan.samples // _LEAST_STRETCH))
+        return max(1, min(8 * plan.gpu.processors // plan.tile_count(plan.k_len, 64), most))
+    return 1 if tile.resident else best_stretches(plan, plan.tile_count(plan.k_len, KEY_TILE), queries // ROWS, most)
 
 
 def _key_grad(plan: Plan, like: Any, stretches: int) -> Buffer:

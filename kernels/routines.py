@@ -1,5 +1,6 @@
 """For each entry point, the tensors that it takes, and its buffers and launches in order."""
 
+import math
 from typing import Any
 
 import torch
@@ -57,8 +58,8 @@ def _foresee_backward(tensors: Tensors, forward: Script, options: Options) -> Sc
     if not any(x is not None and x.requires_grad for x in inputs[:4]):
         return None
     out, saved, *lse = forward.results
-    rows = torch.empty((*out.shape[:-1], ceil_div(out.shape[-1], 8) * 8), device="meta")  # as `readable` pads them
-    grad_out = Buffer(0, out.shape, out.dtype, rows.stride())
+    padded = (*out.shape[:-1], ceil_div(out.shape[-1], 8) * 8)  # as `readable` pads rows
+    grad_out = Buffer(0, out.shape, out.dtype, tuple(math.prod(padded[axis + 1 :]) for axis in range(len(padded))))
     grad_bias = None
     if inputs.bias is not None and inputs.bias.requires_grad:
         grad_bias = Buffer(0, tuple(inputs.bias.shape), torch.float32)

@@ -1,14 +1,13 @@
 """dbias for a bias that the inner batch dimension shares, as rows of an MSA share their pair bias.
 
-A program keeps a 128 x 128 tile of the bias and of its gradient on chip, and the samples stream past it.
+A program keeps a 128 x 128 tile of the bias and of its gradient in registers, and the samples stream past it.
 """
 
 from typing import NamedTuple
 
 from ..arguments import Call
 from ..parts.dropout import drop, dropout_key
-from ..parts.rows import clear_rows
-from ..parts.scores import hide, logit_rate, to_logits, weigh
+from ..parts.scores import in_window, load_bias, logit_rate, to_logits, weigh
 from ..parts.sequences import Site, later_site, read_size, read_sizes, runs_here, site_of, visible_in_tile
 from ..parts.units import Gradient, gradient_units, product_unit
 from .blocks import (
@@ -18,17 +17,18 @@ from .blocks import (
     in_slot,
     matrix_index,
     new_slots,
-    new_tiles,
     partly_hidden,
     start_contract,
+    visible_columns,
     zeros,
 )
-from .dialect import gl, gluon, tma_load, warpgroup_mma_wait
-from .layouts import product_layout, vector_layout
-from .ring import Ring, claim, new_ring, receive, release
+from .dialect import barrier, gl, gluon, warpgroup_mma_wait
+from .layouts import plain_layout, product_layout, vector_layout
+from .ring import Ring, claim, new_ring, publish, receive, release, reserve, slot_of
 
 TILE = gl.constexpr(128)
-ROWS = gl.constexpr(64)  # of a warpgroup
+ROWS = gl.constexpr(64)  # of a warpgroup, and the keys that it takes at a time
+LABEL_WORDS = gl.constexpr(8)
 
 
 class Buffers(NamedTuple):
@@ -37,9 +37,18 @@ class Buffers(NamedTuple):
     vectors: gl.tensor
     k: gl.tuple
     v: gl.tuple
-    bias: gl.tensor
-    bias_ring: Ring
+    labels: gl.tensor
     ring: Ring
+
+
+class Label(NamedTuple):
+    """What the loading warp finds out about a sample, which spares the warpgroups the wait for global memory."""
+
+    sample: gl.tensor  # -1 after the last
+    edges: gl.tensor  # a bit for each half of the keys, set where some pair is hidden
+    unit: gl.tensor  # of the products
+    gain: gl.tensor  # takes dP to the units of dbias
+    delta_unit: gl.tensor
 
 
 class Task(NamedTuple):
@@ -70,20 +79,47 @@ def _counts(call: Call, site: Site, task: Task, V: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def _label_of(call: Call, gradient: Gradient, site: Site, task: Task, V: gl.constexpr) -> Label:
+    edges = gl.where(partly_hidden(site.queries, task.query_start, TILE) | V.window, 3, 0)
+    for half in gl.static_range(2):
+        edges |= partly_hidden(site.keys, task.key_start + half * ROWS, ROWS).to(gl.int32) << half
+    units = gradient_units(call, gradient, site, V)
+    return Label(
+        site.sample, edges, product_unit(call, call.q, call.k, site, V), units.gain * units.logits, units.logits
+    )
+
+
+@gluon.jit
+def _write_label(buffers: Buffers, count: gl.tensor, fields: gl.tuple) -> None:
+    places = gl.arange(0, LABEL_WORDS, gl.BlockedLayout([LABEL_WORDS], [32], [1], [0]))
+    words = places * 0
+    for index in gl.static_range(len(fields)):
+        words = gl.where(places == index, fields[index].to(gl.int32, bitcast=True), words)
+    buffers.labels.index(reserve(buffers.ring, count)).store(words)
+    barrier()
+
+
+@gluon.jit
+def _read_label(buffers: Buffers, count: gl.tensor) -> Label:
+    """Waits for the slot. Every thread holds every word, so the sums cost nothing."""
+    layout: gl.constexpr = gl.BlockedLayout([LABEL_WORDS], [32], [4], [0])
+    words = buffers.labels.index(receive(buffers.ring, count)).load(layout)
+    fields = [gl.sum(gl.where(gl.arange(0, LABEL_WORDS, layout) == index, words, 0), 0) for index in (0, 1, 2, 3, 4)]
+    unit, gain, delta_unit = [field.to(gl.float32, bitcast=True) for field in fields[2:]]
+    return Label(fields[0], fields[1], unit, gain, delta_unit)
+
+
+@gluon.jit
 def _load(
     call: Call, gradient: Gradient, stretches: gl.tensor, sources: gl.tuple, buffers: Buffers, V: gl.constexpr
 ) -> None:
-    q_source, k_source, v_source, grad_source, bias_source, vector_sources = sources
+    q_source, k_source, v_source, grad_source, vector_sources = sources
     task = _task(call, stretches, V)
     count = 0
-    arrival = claim(buffers.bias_ring, count, 2 * bias_source.block_type.nbytes)[1]
-    for group in gl.static_range(2):
-        corner = (task.query_start + group * ROWS, task.key_start)
-        matrix = matrix_index(call.bias, task.anchor, task.anchor.head)
-        tma_load(bias_source, matrix + corner, arrival, buffers.bias.index(group))
     for sample in range(task.anchor.sample, task.last):
         site = later_site(call, task.anchor, sample, V)
         if _counts(call, site, task, V):
+            _write_label(buffers, count, _label_of(call, gradient, site, task, V))
             slot, arrival = claim(buffers.ring, count, TILE * (4 * (V.qk.width + V.v.width) + 12))
             k, v = in_slot(buffers.k, slot), in_slot(buffers.v, slot)
             fetch(k_source, matrix_index(call.k, site, site.kv_head), task.key_start, arrival, k, V.qk)
@@ -93,35 +129,41 @@ def _load(
             fetch(grad_source, matrix_index(gradient.out, site, site.head), task.query_start, arrival, grad_out, V.v)
             fetch_vectors(vector_sources, site, task.query_start, arrival, buffers.vectors, slot, V)
             count += 1
+    _write_label(buffers, count, (gl.cast(-1, gl.int32),))
+    publish(buffers.ring, count)
 
 
 @gluon.jit
 def _add_keys(
     total: gl.tensor,
-    products: gl.tensor,
-    grad_weights: gl.tensor,
+    matmuls: gl.tuple,
+    bias: gl.tensor,
     context: gl.tuple,
     call: Call,
-    bias: gl.tensor,
     HALF: gl.constexpr,
     V: gl.constexpr,
 ) -> gl.tensor:
-    site, query_start, key_start, vectors, unit, units = context
+    products, grad_weights = matmuls
+    task, query_start, label, vectors = context
+    peak, log_weight, delta = vectors
     layout: gl.constexpr = products.type.layout
-    key_start += HALF * ROWS
+    key_start = task.key_start + HALF * ROWS
     row_steps, steps = gl.arange(0, ROWS, gl.SliceLayout(1, layout)), gl.arange(0, ROWS, gl.SliceLayout(0, layout))
     rows, columns = (query_start + row_steps)[:, None], (key_start + steps)[None, :]
-    peak, log_weight, delta = vectors
-    tile = bias.slice(HALF * ROWS, ROWS, dim=1).load(layout).to(gl.float32)
-    logits = to_logits(products, unit, tile, call, site, rows, columns, V)[0]
-    if partly_hidden(site.queries, query_start, ROWS) | partly_hidden(site.keys, key_start, ROWS) | V.window:
-        rows_seen = visible_in_tile(call.queries, site.queries, query_start, row_steps, V.query_mask)
-        seen = rows_seen[:, None] & visible_in_tile(call.keys, site.keys, key_start, steps, V.key_mask)[None, :]
-        logits, grad_weights = hide(logits, seen, site, rows, columns, V), gl.where(seen, grad_weights, 0.0)
-        peak, log_weight, delta = clear_rows(rows_seen, peak, log_weight, delta)
-    weights = weigh(logits, peak[:, None], logit_rate(unit, V), log_weight[:, None])
+    site = later_site(call, task.anchor, label.sample, V)
+    logits = to_logits(products, label.unit, bias, call, site, rows, columns, V)[0]
+    weights = weigh(logits, peak[:, None], logit_rate(label.unit, V), log_weight[:, None])
     grad_weights = drop(grad_weights, dropout_key(call, site, V), site, rows, columns, V)
-    return total + weights * (grad_weights * (units.gain * units.logits) - (delta * units.logits)[:, None])
+    excess = grad_weights * label.gain - (delta * label.delta_unit)[:, None]
+    # Both branches use the exponentials, or the compiler would put them off and run out of registers.
+    if label.edges >> HALF & 1 != 0:
+        edge = later_site(call, task.anchor, label.sample, V)  # again, so that only this branch reads the spans
+        rows_seen = visible_in_tile(call.queries, edge.queries, query_start, row_steps, V.query_mask)
+        seen = rows_seen[:, None] & visible_columns(call.keys, edge.keys, key_start, steps, V.key_mask)[None, :]
+        total += gl.where(in_window(seen, edge, rows, columns, V), weights * excess, 0.0)
+    else:
+        total = gl.fma(weights, excess, total)
+    return total
 
 
 @gluon.jit
@@ -131,51 +173,41 @@ def _half(block: gl.tuple, slot: gl.tensor, HALF: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _compute(
-    call: Call,
-    gradient: Gradient,
-    stretches: gl.tensor,
-    grad_bias: gl.tensor,
-    buffers: Buffers,
-    GROUP: gl.constexpr,
-    V: gl.constexpr,
+    call: Call, stretches: gl.tensor, grad_bias: gl.tensor, buffers: Buffers, GROUP: gl.constexpr, V: gl.constexpr
 ) -> None:
-    """A warpgroup takes half of the queries. One half of the keys' matmuls runs behind the other's exponentials."""
+    """A warpgroup takes half of the queries."""
     layout: gl.constexpr = product_layout(ROWS)
     task = _task(call, stretches, V)
     query_start = task.query_start + GROUP * ROWS
+    rows = (query_start + gl.arange(0, ROWS, gl.SliceLayout(1, layout)))[:, None]
+    columns = [task.key_start + first + gl.arange(0, ROWS, gl.SliceLayout(0, layout))[None, :] for first in (0, ROWS)]
+    biases = [load_bias(call.bias, task.anchor, rows, keys, V) for keys in columns]
     totals = (zeros(ROWS, ROWS), zeros(ROWS, ROWS))
     count = 0
-    receive(buffers.bias_ring, count)
-    for sample in range(task.anchor.sample, task.last):
-        site = later_site(call, task.anchor, sample, V)
-        if _counts(call, site, task, V):
-            slot = receive(buffers.ring, count)
-            q, grad_out = _half(buffers.q, slot, GROUP), _half(buffers.grad_out, slot, GROUP)
-            pending = ()
-            for half in gl.static_range(2):
-                k, v = _half(buffers.k, slot, half), _half(buffers.v, slot, half)
-                pending += ((start_contract(q, k), start_contract(grad_out, v)),)
-            vectors = [buffers.vectors.index(3 * slot + index).slice(GROUP * ROWS, ROWS) for index in (0, 1, 2)]
-            vectors = [vector.load(gl.SliceLayout(1, layout)) for vector in vectors]
-            unit, units = product_unit(call, call.q, call.k, site, V), gradient_units(call, gradient, site, V)
-            context = (site, query_start, task.key_start, vectors, unit, units)
-            sums = ()
-            for half in gl.static_range(2):
-                done = warpgroup_mma_wait((1 - half) * (len(q) + len(grad_out)), deps=pending[half])
-                if half == 1:
-                    release(buffers.ring, count)
-                bias = buffers.bias.index(GROUP)
-                sums += (_add_keys(totals[half], done[0], done[1], context, call, bias, half, V),)
-            totals = sums
-            count += 1
+    label = _read_label(buffers, count)
+    while label.sample >= 0:
+        slot = slot_of(buffers.ring, count)
+        q, grad_out = _half(buffers.q, slot, GROUP), _half(buffers.grad_out, slot, GROUP)
+        vectors = [buffers.vectors.index(3 * slot + index).slice(GROUP * ROWS, ROWS) for index in (0, 1, 2)]
+        context = (task, query_start, label, [vector.load(gl.SliceLayout(1, layout)) for vector in vectors])
+        sums = ()
+        for half in gl.static_range(2):
+            k, v = _half(buffers.k, slot, half), _half(buffers.v, slot, half)
+            pending = (start_contract(q, k), start_contract(grad_out, v))
+            if half == 1:
+                label = _read_label(buffers, count + 1)
+            matmuls = warpgroup_mma_wait(0, deps=pending)
+            if half == 1:
+                release(buffers.ring, count)
+            sums += (_add_keys(totals[half], matmuls, biases[half], context, call, half, V),)
+        totals = sums
+        count += 1
 
     sizes = task.anchor.sizes
-    rows = (query_start + gl.arange(0, ROWS, gl.SliceLayout(1, layout)))[:, None]
     matrix = task.anchor.outer.to(gl.int64) * sizes.heads + task.anchor.head
     for half in gl.static_range(2):
-        columns = task.key_start + half * ROWS + gl.arange(0, ROWS, gl.SliceLayout(0, layout))[None, :]
-        pointers = grad_bias + (matrix * sizes.q_len + rows) * sizes.k_len + columns
-        gl.atomic_add(pointers, totals[half], mask=(rows < sizes.q_len) & (columns < sizes.k_len), sem="relaxed")
+        pointers = grad_bias + (matrix * sizes.q_len + rows) * sizes.k_len + columns[half]
+        gl.atomic_add(pointers, totals[half], mask=(rows < sizes.q_len) & (columns[half] < sizes.k_len), sem="relaxed")
 
 
 @gluon.jit
@@ -191,7 +223,6 @@ def hopper_bias_grad(
     v_second: gl.tensor,
     grad_first: gl.tensor,
     grad_second: gl.tensor,
-    bias: gl.tensor,
     softmax: gl.tensor,
     delta: gl.tensor,
     stretches: gl.tensor,
@@ -205,8 +236,7 @@ def hopper_bias_grad(
         gl.allocate_shared_memory(gl.float32, [3 * T.slots, TILE], vector_layout()),
         new_slots(q_first.dtype, T.slots, TILE, V.qk),
         new_slots(q_first.dtype, T.slots, TILE, V.v),
-        new_tiles(bias.dtype, 2, ROWS, TILE),
-        new_ring(1, 1),
+        gl.allocate_shared_memory(gl.int32, [T.slots, LABEL_WORDS], plain_layout()),
         new_ring(T.slots, 2),
     )
     sources = (
@@ -214,13 +244,12 @@ def hopper_bias_grad(
         descriptors(k_first, k_second, V.qk),
         descriptors(v_first, v_second, V.v),
         descriptors(grad_first, grad_second, V.v),
-        bias,
         (softmax, delta),
     )
     gl.warp_specialize(
         [
-            (_compute, (call, gradient, stretches, grad_bias, buffers, gl.constexpr(0), V)),
-            (_compute, (call, gradient, stretches, grad_bias, buffers, gl.constexpr(1), V)),
+            (_compute, (call, stretches, grad_bias, buffers, gl.constexpr(0), V)),
+            (_compute, (call, stretches, grad_bias, buffers, gl.constexpr(1), V)),
             (_load, (call, gradient, stretches, sources, buffers, V)),
         ],
         [4, 1],

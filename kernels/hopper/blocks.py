@@ -71,6 +71,28 @@ def partly_hidden(span: Span, start: gl.tensor, TILE: gl.constexpr) -> gl.tensor
 
 
 @gluon.jit
+def visible_columns(spans: Spans, span: Span, start: gl.tensor, steps: gl.tensor, MASKED: gl.constexpr) -> gl.tensor:
+    """`visible_in_tile` for the columns of a product, in a form that leaves nothing to keep in registers over a loop.
+
+    A thread's columns differ from its neighbour's only in two bits, so the rest of each is a constant.
+    """
+    own, constant = steps & 6, steps & ~6
+    words = steps * 0
+    for index in gl.static_range(steps.shape[0] // 32):
+        first = start + 32 * index
+        word = _bits_below(span.end - first) & ~_bits_below(span.first - first)
+        if MASKED:
+            word &= gl.load(spans.keep + span.keep_offset + (first >> 5), (span.gap_start < span.end) & (word != 0), -1)
+        words = gl.where(constant >> 5 == index, word, words)
+    return (words >> own) & (1 << (constant & 31)) != 0
+
+
+@gluon.jit
+def _bits_below(count: gl.tensor) -> gl.tensor:
+    return ((1 << gl.minimum(gl.maximum(count, 0), 32).to(gl.int64)) - 1).to(gl.int32)
+
+
+@gluon.jit
 def clear_hidden(block: gl.tuple, spans: Spans, span: Span, start: gl.tensor, MASKED: gl.constexpr) -> None:
     """TMA has no mask, and a zero weight does not hide a NaN. Warpgroups that share a block all write the same."""
     for index in gl.static_range(len(block)):

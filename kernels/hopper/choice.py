@@ -10,8 +10,6 @@ from .tiles import Pass
 
 _LONG_QUERIES = 512
 _LEAST_QUERIES = 128
-_LEAST_KEYS = 384  # with fewer, the forward is bound by latency, which the portable kernel's many programs hide better
-_ONE_TILE = 128
 _MOST_ROWS = 2**30  # TMA addresses the softmax statistics, two to a row, by an int32
 
 
@@ -40,13 +38,18 @@ def _backward_tile(plan: Plan) -> Any | None:
         keeps_gpu_busy = items >= 0.7 * ceil_div(items, plan.gpu.processors) * plan.gpu.processors
         if plan.q_len <= tile.resident and not plan.variant.packed and (keeps_gpu_busy or plan.options.deterministic):
             return tile
-    if plan.short_keys and plan.k_len > _ONE_TILE:  # the sums of dq would double the memory, and gain little time
-        return None
     return None if plan.options.deterministic else tiles.tile_for("backward", plan.variant, [])
 
 
 def choose(kind: Pass, plan: Plan, inputs: Inputs) -> Any | None:
     """The pass's tile, or None where the portable kernel runs."""
+    tile = _from_table(kind, plan, inputs)
+    if tile is None or inputs.bias is None:
+        return tile
+    return tiles.fitted(tile, plan.variant, inputs.bias.dtype.itemsize, plan.q_len)
+
+
+def _from_table(kind: Pass, plan: Plan, inputs: Inputs) -> Any | None:
     if not _suits(plan, inputs):
         return None
     if kind == "backward":
@@ -55,7 +58,8 @@ def choose(kind: Pass, plan: Plan, inputs: Inputs) -> Any | None:
         shared_by_inner = (*plan.batch_shape[:-1], 1, plan.heads)
         if inputs.bias is None or inputs.bias.shape[:-2] != shared_by_inner:
             return None
-    if kind == "forward" and plan.k_len < _LEAST_KEYS:
+    # With few keys the forward is bound by latency, which the portable kernel's many programs hide better.
+    if kind == "forward" and plan.k_len < (256 if max(plan.qk_dim, plan.v_dim) <= 32 else 384):
         return None
     if plan.variant.dropout and plan.v_dim > 128:  # the hash and such a head don't fit in a warpgroup's registers
         return None

@@ -7,8 +7,8 @@ from ..parts.dropout import drop, dropout_key
 from ..parts.residual import residual_of
 from ..parts.rows import store_softmax
 from ..parts.scores import finite_peak, hide, logit_rate, to_logits, weigh
-from ..parts.sequences import Site, Walk, on_edge, visible, visible_in_tile, visit_start, walk
-from ..parts.units import keep_rate, product_unit, unit_of, validity
+from ..parts.sequences import Site, Walk, on_edge, visible, visit_start, walk
+from ..parts.units import keep_rate, product_unit, unit_of, validity, worth
 from .blocks import (
     as_operands,
     by_row,
@@ -24,7 +24,9 @@ from .blocks import (
     start_accumulate,
     start_contract,
     store_result,
+    visible_columns,
     zero_accumulator,
+    zeros,
 )
 from .dialect import gl, gluon, tma_load, warpgroup_mma_wait
 from .layouts import product_layout
@@ -32,6 +34,7 @@ from .ring import Ring, claim, new_ring, receive, release, slot_of
 from .schedule import Work, round_count, take_item, tile_start
 
 ROWS = gl.constexpr(64)  # of a warpgroup
+SUMS = gl.constexpr(8)  # partial sums to a row, two in each of the threads that share it
 
 
 class Buffers(NamedTuple):
@@ -80,6 +83,20 @@ def _load(call: Call, work: Work, sources: gl.tuple, buffers: Buffers, V: gl.con
 
 
 @gluon.jit
+def _row_peaks(logits: gl.tensor) -> gl.tensor:
+    """In two steps, since one long chain of maxima would wait for each of its links."""
+    peaks = gl.max(gl.max(logits.reshape((ROWS, logits.shape[1] // 16, 16)), 1), 1)
+    return gl.convert_layout(peaks, gl.SliceLayout(1, logits.type.layout), assert_trivial=True)
+
+
+@gluon.jit
+def _own_sums(weights: gl.tensor) -> gl.tensor:
+    """Each thread's part of the row sums. Threads add theirs up only after the last tile."""
+    sums = gl.sum(weights.reshape((ROWS, weights.shape[1] // SUMS, SUMS)), 1)
+    return gl.convert_layout(sums, product_layout(SUMS), assert_trivial=True)
+
+
+@gluon.jit
 def _softmax_step(
     products: gl.tensor,
     state: gl.tuple,
@@ -92,8 +109,8 @@ def _softmax_step(
     V: gl.constexpr,
     T: gl.constexpr,
 ) -> gl.tuple:
-    """The tile's weights, the factor by which earlier ones fade, and the new peak and total."""
-    peak, total = state
+    """The tile's weights, the factor by which earlier ones fade, and the new peak and sums."""
+    peak, sums = state
     site, route, rows, unit, key = context
     steps = gl.arange(0, T.keys, gl.SliceLayout(0, products.type.layout))
     columns = (key_start + steps)[None, :]
@@ -103,12 +120,13 @@ def _softmax_step(
     release(buffers.k_ring, count)
     logits = to_logits(products, unit, bias.to(gl.float32), call, site, rows[:, None], columns, V)[0]
     if on_edge(route, key_start, T.keys):
-        seen = visible_in_tile(call.keys, site.keys, key_start, steps, V.key_mask)
+        seen = visible_columns(call.keys, site.keys, key_start, steps, V.key_mask)
         logits = hide(logits, seen[None, :], site, rows[:, None], columns, V)
-    new_peak = gl.maximum(peak, gl.max(logits, 1))
+    new_peak = gl.maximum(peak, _row_peaks(logits))
     fade = gl.exp2((peak - finite_peak(new_peak)) * logit_rate(unit, V))
     weights = weigh(logits, finite_peak(new_peak)[:, None], logit_rate(unit, V), V.weight_shift * 1.0)
-    return drop(weights, key, site, rows[:, None], columns, V), fade, (new_peak, total * fade + gl.sum(weights, 1))
+    sums = sums * by_row(fade, sums) + _own_sums(weights)
+    return drop(weights, key, site, rows[:, None], columns, V), fade, (new_peak, sums)
 
 
 @gluon.jit
@@ -180,21 +198,22 @@ def _compute(
             start = tile_start(item, tile, T.groups * ROWS, V)
             route = walk(site, start, T.groups * ROWS, T.keys, False, V)
             rows = start + GROUP * ROWS + gl.arange(0, ROWS, row_layout)
-            state = (gl.full([ROWS], float("-inf"), gl.float32, row_layout), gl.zeros([ROWS], gl.float32, row_layout))
+            state = (gl.full([ROWS], float("-inf"), gl.float32, row_layout), zeros(ROWS, SUMS))
             out = zero_accumulator(ROWS, V.v)
             if route.count > 0:
                 out, state = _attend(call, buffers, site, route, rows, state, q_count, count, GROUP, V, T)
                 q_count += 1
                 count += route.count
 
-            live = visible(call.queries, site.queries, rows, V.query_mask) & (state[1] != 0)
-            share = 1.0 / (gl.where(live, state[1], 1.0) * keep_rate(call, V))
-            out = [gl.where(by_row(live, chunk), chunk * by_row(share, chunk), 0.0) * out_unit for chunk in out]
+            total = gl.convert_layout(gl.sum(state[1], 1), row_layout, assert_trivial=True)
+            live = visible(call.queries, site.queries, rows, V.query_mask) & (total != 0)
+            share = 1.0 / (gl.where(live, total, 1.0) * keep_rate(call, V))
+            out = [worth(chunk, by_row(live, chunk), by_row(share, chunk), out_unit, V) for chunk in out]
             store_result(results[0], site, start + GROUP * ROWS, out, V.v, False)
             if V.residual:
                 residual = [residual_of(chunk, results[0].dtype.element_ty) for chunk in out]
                 store_result(call.residual, site, start + GROUP * ROWS, residual, V.v, False)
-            store_softmax(call, results[1], site, rows, live, state[0], state[1], rate, V)
+            store_softmax(call, results[1], site, rows, live, state[0], total, rate, V)
 
 
 @gluon.jit
@@ -229,7 +248,16 @@ def hopper_forward(
         descriptors(v_first, v_second, V.v),
         bias if V.bias.present else q_first,
     )
-    if T.groups == 2:
+    if T.groups == 1:
+        gl.warp_specialize(
+            [
+                (_compute, (call, work, results, buffers, gl.constexpr(0), V, T)),
+                (_load, (call, work, sources, buffers, V, T)),
+            ],
+            [1],
+            [T.loader_registers],
+        )
+    elif T.groups == 2:
         gl.warp_specialize(
             [
                 (_compute, (call, work, results, buffers, gl.constexpr(0), V, T)),

@@ -30,5 +30,16 @@ def shared_layout(width: int, bits: int, rank: int = 2) -> Any:
 
 
 @gluon.constexpr_function
+def resident_layout(width: int) -> Any:
+    """For an fp32 product that TMA never sees. In `shared_layout`, neighbouring rows of it would share banks."""
+    return gl.SwizzledSharedLayout(8, max(1, 32 // width), min(4, width // 8), [1, 0])
+
+
+@gluon.constexpr_function
 def vector_layout() -> Any:
     return gl.NVMMASharedLayout(0, 32, 1)
+
+
+@gluon.constexpr_function
+def plain_layout() -> Any:
+    return gl.SwizzledSharedLayout(1, 1, 1, [0])

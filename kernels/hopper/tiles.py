@@ -6,10 +6,14 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ..arguments import Variant
+from ..hardware import SHARED_MEMORY
 
 Pass = Literal["forward", "backward", "bias_grad"]
 TABLE_PATH = Path(__file__).with_name("tiles.json")
+ROWS = 64  # of the matmuls of one warpgroup
+KEY_TILE = 2 * ROWS  # of the backward kernels
 REGISTER_FILE = 512  # registers for each of the 128 threads that a warpgroup has
+_RESERVED_BYTES = 1024  # of shared memory, by CUDA for each program
 
 
 class ForwardTile(NamedTuple):
@@ -66,5 +70,28 @@ def tile_for(kind: Pass, variant: Variant, traits: list[str]) -> Any | None:
 
 
 def smaller(tile: Any) -> Any | None:
-    """The tile to try when an fp32 bias takes too much shared memory."""
+    """The tile to try when one takes too much shared memory."""
     return tile._replace(slots=tile.slots - 1) if tile.slots > 2 else None
+
+
+def fitted(tile: Any, variant: Variant, bias_itemsize: int, q_len: int) -> Any:
+    """The table is made for a bias in half precision. An fp32 one takes room from resident rows, or from slots."""
+    if isinstance(tile, BackwardTile) and not _fits(tile, variant, bias_itemsize) and q_len <= tile.resident - KEY_TILE:
+        tile = tile._replace(resident=tile.resident - KEY_TILE)
+    while not _fits(tile, variant, bias_itemsize) and smaller(tile):
+        tile = smaller(tile)
+    return tile
+
+
+def _fits(tile: Any, variant: Variant, bias_itemsize: int) -> bool:
+    """Counts the large buffers alone, so the compiler may still refuse a tile."""
+    query, token = 2 * variant.qk.width, 2 * (variant.qk.width + variant.v.width)
+    if isinstance(tile, ForwardTile):
+        rows = tile.groups * ROWS
+        size = tile.q_slots * rows * query + tile.slots * tile.keys * (token + rows * bias_itemsize)
+        return tile.occupancy * (size + _RESERVED_BYTES) <= SHARED_MEMORY[90] + _RESERVED_BYTES
+    if isinstance(tile, BackwardTile):
+        of_keys = KEY_TILE * (token + query + 2 * 2 * ROWS)  # k and v, centred k, and two slots of dS
+        of_queries = tile.slots * ROWS * (token + KEY_TILE * bias_itemsize) + max(tile.resident, ROWS) * 2 * query
+        return of_keys + of_queries <= SHARED_MEMORY[90]
+    return True

@@ -16,8 +16,12 @@ def _bits(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def residual_of(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """What rounding to `DTYPE` takes from `x`, in 256ths of its last place."""
-    steps = (_bits(x) - _bits(x.to(DTYPE))) >> (15 - DTYPE.fp_mantissa_width)
-    return tl.minimum(tl.maximum(steps, -128), 127)
+    if DTYPE.is_bf16():
+        # That is the third byte of `x`, read with a sign. Only a tie that rounds down would read as rounded up.
+        steps = (_bits(x) - (_bits(x) & 0x1FFFF == 0x8000).to(tl.int32)) >> 8
+    else:
+        steps = tl.minimum(tl.maximum((_bits(x) - _bits(x.to(DTYPE))) >> 5, -128), 127)
+    return steps.to(tl.int8)
 
 
 @triton.jit

@@ -80,14 +80,19 @@ def to_logits(
 
 
 @triton.jit
+def in_window(seen: tl.tensor, site: Site, rows: tl.tensor, columns: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    if V.window:
+        facing = rows + site.diagonal
+        seen = seen & (columns >= facing - site.sizes.window_left) & (columns <= facing + site.sizes.window_right)
+    return seen
+
+
+@triton.jit
 def hide(
     logits: tl.tensor, seen: tl.tensor, site: Site, rows: tl.tensor, columns: tl.tensor, V: tl.constexpr
 ) -> tl.tensor:
     """Hide what padding (`seen` is false) or the window hides."""
-    if V.window:
-        facing = rows + site.diagonal
-        seen = seen & (columns >= facing - site.sizes.window_left) & (columns <= facing + site.sizes.window_right)
-    return tl.where(seen, logits, float("-inf"))
+    return tl.where(in_window(seen, site, rows, columns, V), logits, float("-inf"))
 
 
 @triton.jit

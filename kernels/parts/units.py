@@ -69,6 +69,12 @@ def validity(site: Site) -> tl.tensor:
 
 
 @triton.jit
+def worth(sums: tl.tensor, live: tl.tensor, share: tl.tensor, unit: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """`sums * share * unit` where `live`, and else `0 * unit`. A scaled operand's unit may be too small to go first."""
+    return tl.where(live, sums * share, 0.0) * unit if V.scaled else tl.where(live, sums * (share * unit), 0.0 * unit)
+
+
+@triton.jit
 def gradient_units(call: Call, gradient: Gradient, site: Site, V: tl.constexpr) -> GradientUnits:
     weight_unit: tl.constexpr = 0.5**V.weight_shift
     grad_unit, value_unit = unit_of(gradient.out, site, False, V), unit_of(call.v, site, True, V)

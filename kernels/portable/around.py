@@ -1,9 +1,11 @@
 """The passes over the queries before and after a backward that has no kernel for dq alone."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from ..arguments import Call
+from ..arguments import Call, Channels
 from ..parts.centre import key_centre
 from ..parts.operands import result_at
 from ..parts.rows import row_offset
@@ -16,6 +18,14 @@ from .schedule import for_each_tile
 NOTE_EXTRA = tl.constexpr(4)
 
 
+class Sums(NamedTuple):
+    """The fp32 sums of dq. Each chunk lies at an offset in the rows of a `[batch, q_len, heads, row]`."""
+
+    chunks: Channels
+    offsets: tuple[int, ...]
+    rows: tuple[int, ...]
+
+
 @triton.jit
 def note_at(notes: tl.tensor, site: Site, V: tl.constexpr) -> tl.tensor:
     """A head's note is its keys' centre, unless they were cast, and then whether any of its rows has a peak."""
@@ -23,12 +33,10 @@ def note_at(notes: tl.tensor, site: Site, V: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _sums_at(sums: tl.tensor, site: Site, rows: tl.tensor, INDEX: tl.constexpr, V: tl.constexpr) -> tl.tuple:
-    """Pointers and mask of a chunk of `[batch, q_len, heads, dim rounded up to 8]`, which may be dq itself."""
-    width: tl.constexpr = (V.qk.dim + 7) // 8 * 8
-    channel = chunk_channels(0, INDEX, V.qk)[None, :]
-    pointers = result_at(sums, site, rows, width, False)[:, None] + channel
-    return pointers, (rows[:, None] < site.queries.length) & (channel < width)
+def _sums_at(sums: tl.tensor, site: Site, rows: tl.tensor, places: tl.tensor, ROW: tl.constexpr) -> tl.tuple:
+    """Pointers and mask."""
+    pointers = result_at(sums, site, rows, ROW, False)[:, None] + places[None, :]
+    return pointers, (rows[:, None] < site.queries.length) & (places[None, :] < ROW)
 
 
 @triton.jit
@@ -56,10 +64,12 @@ def _prepare(
     units = gradient_units(call, buffers[0], site, V)
     delta = row_deltas(call, buffers[0], grad_out, buffers[1], site, rows, seen, units, V)[0]
     tl.store(buffers[0].delta + row_offset(site, 1, V) + rows, delta, mask=rows < site.queries.length)
-    if T.sums:
-        for index in tl.static_range(len(V.qk.widths)):
-            pointers, inside = _sums_at(buffers[2], site, rows, index, V)
-            tl.store(pointers, 0.0, mask=inside)
+    if T.sums is not None:
+        for index in tl.static_range(len(T.sums.rows)):
+            if T.sums.offsets[index] == 0:  # whole rows, since memory is read to fill a sector that is written in part
+                places = tl.arange(0, triton.next_power_of_2(T.sums.rows[index]))
+                pointers, inside = _sums_at(buffers[2][index], site, rows, places, T.sums.rows[index])
+                tl.store(pointers, 0.0, mask=inside)
     if T.notes:
         if start == 0:
             _note_head(call, buffers[3], site, V)
@@ -80,10 +90,12 @@ def _convert(
     key_unit = unit_of(call.k, site, True, V) * call.scale
     logit_unit = gradient_units(call, buffers[0], site, V).logits
     chunks = ()
-    for index in tl.static_range(len(V.qk.widths)):
-        pointers, inside = _sums_at(buffers[1], site, rows, index, V)
+    for index in tl.static_range(len(T.sums.rows)):
+        places = T.sums.offsets[index] + tl.arange(0, T.sums.chunks.widths[index])
+        pointers, inside = _sums_at(buffers[1][index], site, rows, places, T.sums.rows[index])
         chunks += (tl.load(pointers, mask=inside & seen[:, None], other=0.0) * key_unit * logit_unit,)
-    store_result(buffers[2], site, rows, chunks, 0, V.qk, False)
+    tl.debug_barrier()  # dq may take the place of sums that another thread reads
+    store_result(buffers[2], site, rows, chunks, 0, T.sums.chunks, False)
 
 
 @triton.jit(do_not_specialize=["programs"])

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from triton.runtime.errors import OutOfResources
 
-from ..arguments import ALIGNMENT, Call, Variant, ceil_div, next_power_of_two
+from ..arguments import ALIGNMENT, Call, Variant, ceil_div, next_power_of_two, one_chunk
 from ..parts.units import Gradient
 from ..plan import Plan
 from ..runtime.buffers import Buffer
 from . import tiles
-from .around import convert_query_grad, prepare_backward
+from .around import Sums, convert_query_grad, prepare_backward
 from .bias_grad import BiasShape, attention_bias_grad
 from .forward import attention_forward
 from .key_grad import attention_key_grad
@@ -96,11 +96,13 @@ def bias_grad(plan: Plan, variant: Variant, call: Call, gradient: Gradient, grad
 
 class _RowTiling(NamedTuple):
     own: int
-    sums: bool
+    sums: Sums | None
     notes: bool
 
 
-def _over_rows(plan: Plan, variant: Variant, kernel: Any, call: Call, buffers: Any, sums: bool, notes: bool) -> None:
+def _over_rows(
+    plan: Plan, variant: Variant, kernel: Any, call: Call, buffers: Any, sums: Sums | None, notes: bool
+) -> None:
     rows = min(128, 8192 // next_power_of_two(max(variant.qk.width, variant.v.width) * 2))
     programs = plan.tile_count(plan.q_len, rows)
     plan.script.launch(kernel, (programs,), call, buffers, programs, variant, _RowTiling(rows, sums, notes))
@@ -112,13 +114,16 @@ def prepare(
     call: Call,
     gradient: Gradient,
     out: Buffer,
-    sums: Buffer | None = None,
     notes: Buffer | None = None,
+    sums: tuple[Buffer, ...] | None = None,
+    layout: Sums | None = None,
 ) -> None:
-    """Fill the gradient's deltas. If given, clear the `sums` of dq and write each head's `notes`."""
-    buffers = (gradient, out, sums, notes)
-    _over_rows(plan, variant, prepare_backward, call, buffers, sums is not None, notes is not None)
+    """Fill the gradient's deltas. If given, write each head's `notes` and clear the `sums` of dq."""
+    variant = variant._replace(v=one_chunk(variant.v.dim))  # each chunk of a row is a request of its own to the cache
+    _over_rows(plan, variant, prepare_backward, call, (gradient, out, sums, notes), layout, notes is not None)
 
 
-def convert(plan: Plan, variant: Variant, call: Call, gradient: Gradient, sums: Buffer, grad_q: Buffer) -> None:
-    _over_rows(plan, variant, convert_query_grad, call, (gradient, sums, grad_q), True, False)
+def convert(
+    plan: Plan, variant: Variant, call: Call, gradient: Gradient, sums: tuple[Buffer, ...], layout: Sums, grad_q: Buffer
+) -> None:
+    _over_rows(plan, variant, convert_query_grad, call, (gradient, sums, grad_q), layout, False)

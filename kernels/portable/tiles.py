@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ..arguments import Channels, Variant, next_power_of_two
+from ..arguments import Channels, Variant, next_power_of_two, one_chunk
 from ..hardware import Gpu
 from .schedule import Tiling
 
@@ -59,8 +59,7 @@ def smaller(tile: Tile) -> Tile | None:
 def _slice_of(channels: Channels, slices: int) -> Channels:
     if slices == 1:
         return channels
-    width = max(16, next_power_of_two(channels.dim) // slices)
-    return Channels(channels.dim, (0,), (width,), width)
+    return one_chunk(channels.dim, max(16, next_power_of_two(channels.dim) // slices))
 
 
 def tiling_of(tile: Tile, variant: Variant) -> Tiling:

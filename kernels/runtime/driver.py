@@ -56,6 +56,17 @@ def _check(status: int) -> None:
         raise RuntimeError(f"CUDA refused to launch an attention kernel: {(text.value or b'').decode()} ({status})")
 
 
+def ensure_context(device_index: int) -> None:
+    """A thread has none until its first call into CUDA's runtime, which a cached allocation doesn't make."""
+    cuda, context = _cuda(), c_void_p()
+    _check(cuda.cuCtxGetCurrent(byref(context)))
+    if not context:
+        device = ctypes.c_int()
+        _check(cuda.cuDeviceGet(byref(device), device_index))
+        _check(cuda.cuDevicePrimaryCtxRetain(byref(context), device))
+        _check(cuda.cuCtxSetCurrent(context))
+
+
 def _declared_sizes(ptx: str) -> list[int]:
     declarations = ptx.partition(".entry")[2].partition(")")[0]
     found = re.findall(r"\.param\b[^,]*?\.[bfsu](\d+)\b[^,\[]*(?:\[(\d+)\])?", declarations)
@@ -103,7 +114,7 @@ class DirectLaunches:
     def __init__(self, launches: Sequence[tuple[Function, tuple[int, ...], tuple[Any, ...]]]) -> None:
         active = triton.runtime.driver.active
         self._device, self._current_stream = active.get_current_device(), active.get_current_stream
-        self._stream, self._context = c_void_p(), c_void_p()
+        self._stream = c_void_p()
         self._lock = threading.Lock()  # threads share the table, which the driver has copied when a launch returns
         self._calls: list[tuple[Any, tuple[Any, ...]]] = []
         self._packed: list[Any] = []  # all that the calls point into
@@ -167,20 +178,10 @@ class DirectLaunches:
         self._calls.append((_cuda().cuTensorMapEncodeTiled, arguments))
         return aligned
 
-    def _ensure_context(self) -> None:
-        """A thread has none until its first call into CUDA's runtime, which a cached allocation doesn't make."""
-        cuda = _cuda()
-        _check(cuda.cuCtxGetCurrent(byref(self._context)))
-        if not self._context:
-            device = ctypes.c_int()
-            _check(cuda.cuDeviceGet(byref(device), self._device))
-            _check(cuda.cuDevicePrimaryCtxRetain(byref(self._context), device))
-            _check(cuda.cuCtxSetCurrent(self._context))
-
     def __call__(self, tensors: Sequence[Any]) -> None:
         addresses = [tensors[base].data_ptr() + offset for base, offset in self._places]
         with self._lock:
-            self._ensure_context()
+            ensure_context(self._device)
             self._table[: len(addresses)] = addresses
             self._stream.value = self._current_stream(self._device)
             for function, arguments in self._calls:

@@ -11,8 +11,8 @@ from triton.runtime.errors import OutOfResources
 from ..arguments import ALIGNMENT
 from ..hardware import made_current
 from . import compiler
-from .buffers import with_tensors
-from .driver import DirectLaunches
+from .buffers import is_descriptor, with_tensors
+from .driver import DirectLaunches, ensure_context
 from .script import Script
 
 Tensors = Sequence[Any]  # None where one is absent
@@ -32,8 +32,11 @@ def through_triton(script: Script) -> Callable[[Tensors], None]:
     launches = [
         (launch, (loaded.compiled if loaded else launch.kernel)[launch.grid]) for launch, loaded in script.launches
     ]
+    has_maps = any(is_descriptor(x) for launch, _ in launches for x in launch.arguments)
 
     def launch_all(tensors: Tensors) -> None:
+        if has_maps:
+            ensure_context(script.device.index or 0)  # Triton 3.6 encodes tensor maps before it sees to this
         for launch, launcher in launches:
             launcher(*with_tensors(launch.arguments, tensors))
 

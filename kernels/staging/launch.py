@@ -13,7 +13,7 @@ from .measure import measure_operands
 from .risk import choose_split
 from .settle import settle_operands
 
-_TILE_ELEMENTS = 2048
+_ELEMENTS_PER_WARP = 512  # in a tile
 _LEAST_TILES_IN_CHUNK = 8
 _PROGRAMS_PER_PROCESSOR = 16
 
@@ -33,12 +33,12 @@ def cast_view(plan: Plan, data: Buffer, units: Buffer) -> View:
     return View(data, Strides(plan.inner * heads * head, heads * head, head, 2 * width, batches * heads * head), units)
 
 
-def _layout(plan: Plan, operand: Operand, moments: bool) -> tuple[Role, int, int]:
+def _layout(plan: Plan, operand: Operand, moments: bool, warps: int) -> tuple[Role, int, int]:
     """The role, the number of heads over all samples, and the chunks to a head."""
     length, heads, dim = operand.source.shape[-3:]
     width = max(8, next_power_of_two(dim))
     wary = operand.centred and (plan.variant.mask.present or plan.variant.bias.present)
-    role = Role(operand.of_keys, dim, width, _TILE_ELEMENTS // width, operand.centred, wary, moments)
+    role = Role(operand.of_keys, dim, width, warps * _ELEMENTS_PER_WARP // width, operand.centred, wary, moments)
     typical_length = length * plan.batches // plan.samples
     to_fill_gpu = ceil_div(_PROGRAMS_PER_PROCESSOR * plan.gpu.processors, plan.samples * heads)
     chunks = min(MOST_CHUNKS.value, to_fill_gpu, typical_length // (role.rows * _LEAST_TILES_IN_CHUNK))
@@ -48,7 +48,8 @@ def _layout(plan: Plan, operand: Operand, moments: bool) -> tuple[Role, int, int
 def cast_operands(plan: Plan, call: Call, operands: Sequence[Operand], decide: bool = False) -> None:
     """With `decide`, the operands are q, k and v, and `call.split` is filled; otherwise it is followed."""
     script = plan.script
-    layouts = [_layout(plan, operand, decide) for operand in operands]
+    warps = 4 if max(plan.qk_dim, plan.v_dim) > 256 else 1  # one warp gathers its statistics with no barriers
+    layouts = [_layout(plan, operand, decide, warps) for operand in operands]
     jobs = []
     for operand, (role, heads, chunks) in zip(operands, layouts, strict=True):
         records = script.scratch.take((heads, chunks, HEADER_FIELDS.value + 2 * role.width), torch.float32)
@@ -61,7 +62,7 @@ def cast_operands(plan: Plan, call: Call, operands: Sequence[Operand], decide: b
         plan.variant.without_scores(),
     )
     grid = (max(heads * chunks for _, heads, chunks in layouts), len(jobs))
-    script.launch(measure_operands, grid, *arguments)
+    script.launch(measure_operands, grid, *arguments, num_warps=warps)
     if decide:
         script.launch(choose_split, (plan.samples * plan.kv_heads,), *arguments, num_warps=1)
-    script.launch(settle_operands, grid, *arguments)
+    script.launch(settle_operands, grid, *arguments, num_warps=warps)

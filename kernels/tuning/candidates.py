@@ -45,7 +45,7 @@ def portable_tiles(entry: Entry) -> list[Tile]:
         return [*shapes, Tile(128, 32, 8, 3), Tile(128, 128, 8, 2) if entry.kind == "forward" else Tile(64, 64, 4, 3)]
     wide = Tile(64, 128, 4, 2) if entry.kind in ("forward", "query_grad") else Tile(128, 32, 4, 3)
     capped = [Tile(64, 64, 4, 3, 1, 168), Tile(64, 64, 4, 2, 1, 128), Tile(64, 32, 4, 3, 1, 128)]
-    return [*shapes, wide, *capped]
+    return [*shapes, wide, *capped, *[Tile(128, 32, 4, 2)] * entry.has("short")]
 
 
 def hopper_entries() -> Iterator[Entry]:
@@ -65,13 +65,17 @@ def hopper_entries() -> Iterator[Entry]:
 def hopper_tiles(entry: Entry) -> list[Any]:
     """None stands for the portable kernel, which takes the entry if it is faster."""
     if entry.kind == "bias_grad":
-        return [None, BiasGradTile(2), BiasGradTile(4)]
+        return [None, BiasGradTile(2), BiasGradTile(3), BiasGradTile(4)]
     if entry.kind == "backward":
         if entry.dim > 80:
             return [None, BackwardTile(2, 0, 1), BackwardTile(2, 0, 0)]
-        options = [(3, 1, 0), (3, 1, 1), (3, 0, 1), (4, 1, 1)]
+        options = [(3, 1, 0), (3, 1, 1), (3, 0, 1), (4, 1, 0)]
         return [None, *(BackwardTile(*option, resident=512 * entry.has("resident")) for option in options)]
     if entry.dim > 128:
         return [None, ForwardTile(2, 64, 2, 1), ForwardTile(2, 128, 2, 1)]
-    shapes = [(2, 128, 2, 2, 1), (2, 128, 3, 1, 1), (3, 64, 4, 2, 1)] + [(2, 64, 3, 2, 2)] * (entry.dim <= 48)
+    shapes = [(2, 128, 2, 2, 1), (2, 128, 3, 1, 1), (3, 64, 4, 2, 1)]
+    if entry.dim <= 64:
+        shapes += [(1, 128, 2, 2, 2), (1, 64, 3, 2, 3)]
+    if entry.dim <= 48:
+        shapes += [(2, 64, 3, 2, 2), (1, 64, 3, 2, 4)]
     return [None, *(ForwardTile(*shape) for shape in shapes)]

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ..arguments import ALIGNMENT, Call, Channels, Variant, ceil_div
+from ..arguments import ALIGNMENT, Call, Variant, ceil_div, one_chunk
 from ..parts.units import Gradient
 from ..plan import Plan
 from ..portable import launch as portable
@@ -21,7 +21,7 @@ def serves(plan: Plan) -> bool:
 
 
 def _tiling(variant: Variant, width: int) -> Tiling:
-    qk, v = (Channels(head.dim, (0,), (width,), width) for head in (variant.qk, variant.v))
+    qk, v = (one_chunk(head.dim, width) for head in (variant.qk, variant.v))
     return Tiling(64 // variant.parts, qk, v)
 
 

@@ -69,12 +69,12 @@ def both_ways(capability, *arguments, **keywords):
 
 
 def everyday_use():
-    """The kernels compiled by each pass, then the outcomes of a launch from a new thread and of a refused one."""
+    """The kernels compiled by each pass, then the outcomes of launches from new threads and of a refused one."""
     with absent_gpu(90) as library:
         import torch
 
         import fa_modules as fa
-        from fa_modules.kernels.runtime import compiler
+        from fa_modules.kernels.runtime import compiler, program
 
         q = torch.empty(2, 512, 2, 128, dtype=torch.bfloat16, requires_grad=True)
 
@@ -93,11 +93,16 @@ def everyday_use():
                 return str(error)
             return "launched"
 
+        def outcome_in_new_thread():
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(outcome).result()
+
         ahead, back = compiled_by(forward), compiled_by(lambda: forward().backward(q))
-        with ThreadPoolExecutor(1) as new_thread:
-            from_thread = new_thread.submit(outcome).result()
+        from_threads = [outcome_in_new_thread()]
+        with mock.patch.multiple(program, _programs={}, launcher_for=program.through_triton):
+            from_threads.append(outcome_in_new_thread())
         ctypes.c_int.in_dll(library, "launch_status").value = 701
-        return ahead, back, from_thread, outcome()
+        return ahead, back, from_threads, outcome()
 
 
 def racing_first_calls():

@@ -21,6 +21,7 @@ HOPPER_CALLS = {
     "packed-dropout": {"dim": 72, "batch": [], "tensors": [*PACKED, "seed"], "dropout_p": 0.1},
     "causal": {"dim": 128, "window_right": 0},
     "short-keys": {"dim": 40, "lengths": [512, 77], "tensors": ["key_mask"]},
+    "borrowed-sums": {"dim": 56, "lengths": [1024, 200]},
 }
 
 

@@ -103,6 +103,29 @@ def test_few_keys_and_many_short_sequences(rig, shape):
     _repeat(rig, *_inputs(rig, *shape))
 
 
+@only("bfloat_inputs", families=HOPPER)
+@pytest.mark.parametrize(
+    "dim", [pytest.param(x, marks=pytest.mark.xdist_group(f"lent_{x}")) for x in (40, 56, 96, 128)]
+)
+def test_few_keys_sum_dq_partly_in_its_own_memory(rig, dim):
+    qkv, options = _inputs(rig, (5,), 2100, 300, heads=4, dim=dim)
+    _repeat(rig, qkv, options | {"query_mask": rig.pattern(2100, "1", "0111", "1101", "1", "1")})
+
+
+@only("half_inputs", "auto", families=HOPPER)
+@pytest.mark.xdist_group("packed")
+def test_few_packed_keys(rig):
+    offsets = rig.offsets(0, 4000, 4001, 9000), rig.offsets(0, 300, 310, 700)
+    _repeat(rig, rig.qkv(9000, 700, batch=(), heads=4), {"cu_seqlens": offsets})
+
+
+@only("bfloat_inputs", "auto", families=HOPPER)
+@pytest.mark.xdist_group("padded")
+@pytest.mark.parametrize("heads", [1, 8])
+def test_long_padded_samples_get_a_program_for_each_item(rig, heads):
+    _repeat(rig, *_inputs(rig, (5,), 4100, 4100, heads, dim=64))
+
+
 @only("bfloat_inputs", "auto", families=HOPPER)
 @pytest.mark.xdist_group("pair")
 @pytest.mark.parametrize(
@@ -114,6 +137,14 @@ def test_pair_bias(rig, batch, bias_batch, length, deterministic):
     qkv, options = _inputs(rig, batch, length, length, heads=4, dim=32)
     bias = rig.randn(*bias_batch, 4, length, length).requires_grad_()
     _repeat(rig, qkv, options | {"bias": bias, "deterministic": deterministic})
+
+
+@only("half_inputs", families=HOPPER)
+@pytest.mark.xdist_group("busy_pair")
+def test_pair_bias_with_every_option(rig):
+    qkv, options = _inputs(rig, (20,), 300, 300, heads=4, dim=64)
+    options |= {"query_mask": options["key_mask"].roll(1, 0), "window": (100, 20), "dropout_p": 0.1}
+    rig.check(*qkv, bias=rig.randn(1, 4, 300, 300, dtype=torch.float32).requires_grad_(), **options)
 
 
 @only("half_inputs", "fp16", families=HOPPER)

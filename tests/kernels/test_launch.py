@@ -37,11 +37,12 @@ def test_the_driver_gets_the_same_bytes_as_from_triton(oldest, capability, call,
 
 
 @needs_compiler
-def test_compiling_ahead_new_threads_and_refusals():
-    by_forward, by_backward, from_thread, refused = uninterpreted("launching.everyday_use")
+@both_tritons
+def test_compiling_ahead_new_threads_and_refusals(oldest):
+    by_forward, by_backward, from_threads, refused = uninterpreted("launching.everyday_use", oldest=oldest)
     assert by_forward == ["convert_query_grad", "hopper_backward", "hopper_forward", "prepare_backward"]
     assert by_backward == []
-    assert from_thread == "launched"
+    assert from_threads == ["launched", "launched"]
     assert refused == "CUDA refused to launch an attention kernel: the absent driver refuses (701)"
 
 

@@ -4,7 +4,7 @@ from ...arguments import Call
 from ...parts.units import Gradient
 from ..blocks import descriptors, new_slots, new_tiles
 from ..dialect import gl, gluon
-from ..layouts import vector_layout
+from ..layouts import resident_layout, vector_layout
 from ..ring import new_ring
 from ..schedule import Work
 from .key_grad import key_grad
@@ -13,6 +13,12 @@ from .query_grad import query_grad
 from .shared import KEYS, ROWS, Buffers, Results
 
 _SCORE_SLOTS = gl.constexpr(2)
+
+
+@gluon.jit
+def _resident_sums(T: gl.constexpr) -> gl.tuple:
+    width: gl.constexpr = T.sums.chunks.width
+    return (gl.allocate_shared_memory(gl.float32, [T.resident // ROWS, ROWS, width], resident_layout(width)),)
 
 
 @gluon.jit
@@ -50,8 +56,8 @@ def hopper_backward(
         new_ring(T.slots, 2),
         grad_scores,
         new_ring(_SCORE_SLOTS, 2 if T.wide else 1, 2),
-        new_slots(dtype, 1, KEYS, T.sums),
-        new_slots(gl.float32, T.resident // ROWS if T.resident else 1, ROWS, T.sums),
+        new_slots(dtype, 1, KEYS, T.sums.chunks),
+        _resident_sums(T) if T.resident else new_slots(gl.float32, 1, ROWS, T.sums.chunks),
     )
     sources = (
         descriptors(q_first, q_second, V.qk),
@@ -61,7 +67,7 @@ def hopper_backward(
         bias if V.bias.present else q_first,
         (softmax, delta),
     )
-    sums = sources[0] if T.resident or T.sole_tile else descriptors(sum_first, sum_second, T.sums)
+    sums = sources[0] if T.resident or T.sole_tile else descriptors(sum_first, sum_second, T.sums.chunks)
     if T.wide:
         gl.warp_specialize(
             [

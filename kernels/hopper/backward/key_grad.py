@@ -26,6 +26,8 @@ from ..schedule import Work, round_count, take_item
 from .query_grad import add_step, centre_keys
 from .shared import KEYS, ROWS, Buffers, Results, opaque_zero, plan_tile
 
+PEAK, LOG_WEIGHT, DELTA = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
+
 
 @gluon.jit
 def _keys_seen(call: Call, site: Site, start: gl.tensor, LAYOUT: gl.constexpr, V: gl.constexpr) -> gl.tensor:
@@ -83,34 +85,44 @@ def _clear_queries(
 
 
 @gluon.jit
+def _vector(buffers: Buffers, slot: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+    return buffers.vectors.index(3 * slot + INDEX).load(gl.SliceLayout(0, product_layout(ROWS)))[None, :]
+
+
+@gluon.jit
+def _bias(buffers: Buffers, slot: gl.tensor, GROUP: gl.constexpr, V: gl.constexpr) -> gl.tensor:
+    bias = gl.cast(0.0, gl.float32)
+    if V.bias.present:
+        bias = buffers.bias.index(slot).slice(GROUP * ROWS, ROWS, dim=1).permute((1, 0)).load(product_layout(ROWS))
+    return bias
+
+
+@gluon.jit
 def _weights(
     products: gl.tensor,
+    bias: gl.tensor,
+    log_weight: gl.tensor,
     context: gl.tuple,
     query_start: gl.tensor,
     slot: gl.tensor,
     call: Call,
     buffers: Buffers,
-    GROUP: gl.constexpr,
     V: gl.constexpr,
 ) -> gl.tuple:
     """The step's softmax weights, and its queries and keys."""
-    site, route, start, unit, has_peaks = context
+    site, route, start, unit, has_peaks, keys_seen = context
     layout: gl.constexpr = products.type.layout
     steps = gl.arange(0, ROWS, gl.SliceLayout(0, layout))
     rows, columns = (query_start + steps)[None, :], (start + gl.arange(0, ROWS, gl.SliceLayout(1, layout)))[:, None]
-    bias = gl.cast(0.0, gl.float32)
-    if V.bias.present:
-        bias = buffers.bias.index(slot).slice(GROUP * ROWS, ROWS, dim=1).permute((1, 0)).load(layout)
     logits = to_logits(products, unit, bias.to(gl.float32), call, site, rows, columns, V)[0]
-    if on_edge(route, query_start, ROWS) | partly_hidden(site.keys, start, ROWS):
+    if on_edge(route, query_start, ROWS) | partly_hidden(site.keys, start, ROWS) | has_peaks:
         if on_edge(route, query_start, ROWS):
             seen = visible_in_tile(call.queries, site.queries, query_start, steps, V.query_mask)
             logits = hide(logits, seen[None, :], site, rows, columns, V)
-        logits = gl.where(_keys_seen(call, site, start, layout, V), logits, float("-inf"))
-    if has_peaks:  # seldom, and shared memory is the bottleneck
-        logits -= buffers.vectors.index(3 * slot).load(steps.type.layout)[None, :]
-    log_weight = buffers.vectors.index(3 * slot + 1).load(steps.type.layout)
-    return weigh(logits, 0.0, logit_rate(unit, V), log_weight[None, :]), rows, columns
+        if has_peaks:  # seldom, and shared memory is the bottleneck
+            logits -= _vector(buffers, slot, PEAK)
+        logits = gl.where(keys_seen, logits, float("-inf"))
+    return weigh(logits, 0.0, logit_rate(unit, V), log_weight), rows, columns
 
 
 @gluon.jit
@@ -133,36 +145,43 @@ def _walk_queries(
     key = dropout_key(call, site, V)
     last_count = count + last - first - 1
     grad_k, grad_v = zero_accumulator(ROWS, V.qk), zero_accumulator(ROWS, V.v)
-    first_q = in_slot(buffers.q, receive(buffers.query_ring, count))
-    products = warpgroup_mma_wait(0, deps=[start_contract(own[0], first_q)])
+    upcoming = receive(buffers.query_ring, count)
+    pending_products = start_contract(own[0], in_slot(buffers.q, upcoming))
+    bias, log_weight = _bias(buffers, upcoming, GROUP, V), _vector(buffers, upcoming, LOG_WEIGHT)
+    products = warpgroup_mma_wait(0, deps=[pending_products])
     for step in range(first, last):
         query_start, slot = visit_start(route, step, ROWS, V.query_mask), slot_of(buffers.query_ring, count)
         if partly_hidden(site.queries, query_start, ROWS):
             _clear_queries(call, site, buffers, query_start, slot, V)
+            log_weight = _vector(buffers, slot, LOG_WEIGHT)
         k = own[0] if T.keys_in_registers else _own_rows(buffers.k, opaque_zero(count), GROUP)
         v = own[1] if T.keys_in_registers else _own_rows(buffers.v, opaque_zero(count), GROUP)
         grad_out = in_slot(buffers.grad_out, slot)
         pending_grad_weights = start_contract(v, grad_out)
-        weights, rows, columns = _weights(products, context, query_start, slot, call, buffers, GROUP, V)
+        weights, rows, columns = _weights(products, bias, log_weight, context, query_start, slot, call, buffers, V)
+        delta = _vector(buffers, slot, DELTA)
         if T.early_values:
+            place = reserve(buffers.score_ring, count)
             kept = as_operands(drop(weights, key, site, rows, columns, V), grad_v, dtype)
             pending_v = start_accumulate(grad_v, kept, grad_out)
         grad_weights = warpgroup_mma_wait(len(V.v.widths) * T.early_values, deps=[pending_grad_weights])
-        delta = buffers.vectors.index(3 * slot + 2).load(gl.SliceLayout(0, products.type.layout))
-        grad_scores = weights * (drop(grad_weights, key, site, rows, columns, V) * gain - delta[None, :])
+        grad_scores = weights * (drop(grad_weights, key, site, rows, columns, V) * gain - delta)
         operands = as_operands(grad_scores, grad_k, dtype)
+        if not T.early_values:
+            place = reserve(buffers.score_ring, count)
+        buffers.grad_scores.index(place).slice(GROUP * ROWS, ROWS).store(grad_scores.to(dtype))
         if not T.early_values:
             kept = as_operands(drop(weights, key, site, rows, columns, V), grad_v, dtype)
             pending_v = start_accumulate(grad_v, kept, grad_out)
         pending_k = start_accumulate(grad_k, operands, in_slot(buffers.q, slot))
-        handed = buffers.grad_scores.index(reserve(buffers.score_ring, count))
-        handed.slice(GROUP * ROWS, ROWS).store(grad_scores.to(dtype))
-        publish(buffers.score_ring, count)
 
         # The last step has no next tile, and repeats its own rather than branch around a matmul.
         upcoming = receive(buffers.query_ring, gl.minimum(count + 1, last_count))
         grad_v = finish(pending_v, kept, len(V.qk.widths))
         pending_products = start_contract(k, in_slot(buffers.q, upcoming))
+        # The fence and these loads are slow, so they go where the matmuls would be waited for anyway.
+        publish(buffers.score_ring, count)
+        bias, log_weight = _bias(buffers, upcoming, GROUP, V), _vector(buffers, upcoming, LOG_WEIGHT)
         grad_k = finish(pending_k, operands, len(V.qk.widths))
         products = warpgroup_mma_wait(0, deps=[pending_products])
         release(buffers.query_ring, count)
@@ -199,7 +218,7 @@ def key_grad(
             grad_k, grad_v = zero_accumulator(ROWS, V.qk), zero_accumulator(ROWS, V.v)
             if first < last:
                 own = _take_keys(call, buffers, site, start, key_count, GROUP, V, T)
-                context = (site, route, start, unit, has_peaks)
+                context = (site, route, start, unit, has_peaks, _keys_seen(call, site, start, product_layout(ROWS), V))
                 if T.wide:
                     centre_keys(call, results, buffers, site, start - GROUP * ROWS, GROUP, V, T)
                 grad_k, grad_v = _walk_queries(

@@ -17,21 +17,16 @@ from .shared import KEYS, ROWS, Buffers, Results, opaque_zero, plan_tile
 
 
 @gluon.jit
-def _centre_chunk(
-    call: Call,
-    results: Results,
-    site: Site,
-    start: gl.tensor,
-    source: gl.tensor,
-    target: gl.tensor,
-    FIRST_CHANNEL: gl.constexpr,
-    V: gl.constexpr,
+def _centre_channels(
+    call: Call, results: Results, buffers: Buffers, site: Site, start: gl.tensor, COPY: gl.constexpr, V: gl.constexpr
 ) -> None:
-    width: gl.constexpr = target.shape[1]
+    width: gl.constexpr = COPY.width
+    source = buffers.k[COPY.source].index(0).slice(COPY.source_offset, width, dim=1)
+    target = buffers.centred_k[COPY.target].index(0).slice(COPY.target_offset, width, dim=1)
     rows: gl.constexpr = 2048 // width  # at a time, to spare registers
     layout: gl.constexpr = copy_layout(width)
     if not V.scaled:
-        centres = note_at(results.notes, site, V) + FIRST_CHANNEL
+        centres = note_at(results.notes, site, V) + V.qk.starts[COPY.source] + COPY.source_offset
         centre = gl.load(centres + gl.arange(0, width, gl.SliceLayout(0, layout)))
     for first in gl.static_range(0, KEYS, rows):
         keys = source.slice(first, rows).load(layout)
@@ -54,11 +49,9 @@ def centre_keys(
     T: gl.constexpr,
 ) -> None:
     """Copy k without its hidden keys, and without its offset, which a rounded dS would let into dq."""
-    for index in gl.static_range(SHARE, SHARE + len(V.qk.widths)):
-        source = buffers.k[index - SHARE].index(0)
-        if T.wide:
-            source = source.slice(T.sums.starts[index], T.sums.widths[index], dim=1)
-        _centre_chunk(call, results, site, start, source, buffers.centred_k[index].index(0), T.sums.starts[index], V)
+    for index in gl.static_range(len(T.copies)):
+        if T.copies[index].target == SHARE or not T.wide:
+            _centre_channels(call, results, buffers, site, start, T.copies[index], V)
     fence_async_shared()
     barrier()
 
@@ -75,10 +68,11 @@ def add_step(
     T: gl.constexpr,
 ) -> None:
     """Add the dq of the queries at `row`. `SHARE` is 0, or the half of a wide head's channels to take."""
+    stop: gl.constexpr = SHARE + 1 if T.wide else len(T.sums.chunks.widths)
     place = row // ROWS if T.resident else 0
     grad_scores = buffers.grad_scores.index(receive(buffers.score_ring, count)).permute((1, 0))
-    for index in gl.static_range(SHARE, SHARE + len(V.qk.widths)):
-        total = zeros(ROWS, T.sums.widths[index])
+    for index in gl.static_range(SHARE, stop):
+        total = zeros(ROWS, T.sums.chunks.widths[index])
         if T.resident:
             total = buffers.grad_q[index].index(place).load(total.type.layout)
         keys = buffers.centred_k[index].index(opaque_zero(count))
@@ -94,8 +88,8 @@ def add_step(
         fence_async_shared()
     release(buffers.score_ring, count)
     if not T.resident:
-        for index in gl.static_range(SHARE, SHARE + len(V.qk.widths)):
-            corner = [site.batch, site.head, site.queries.origin + row, T.sums.starts[index]]
+        for index in gl.static_range(SHARE, stop):
+            corner = [site.batch, site.head, site.queries.origin + row, T.sums.offsets[index]]
             tma_add(sums[index], corner, buffers.grad_q[index].index(place))
 
 
@@ -141,8 +135,9 @@ def query_grad(
     V: gl.constexpr,
     T: gl.constexpr,
 ) -> None:
-    for place in range(T.resident // ROWS):
-        _clear_sums(buffers, place, V)
+    if T.resident:
+        for place in range(T.resident // ROWS):
+            _clear_sums(buffers, place, V)
     key_count, count = 0, 0
     for turn in range(round_count(work)):
         item = take_item(call, work, turn, KEYS, True, V)

@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 from ...parts.sequences import read_size, stretch_of, walk
+from .. import tiles
 from ..dialect import gl, gluon
 from ..ring import Ring
 from ..schedule import Item, Work, tile_start
 
-KEYS = gl.constexpr(128)
-ROWS = gl.constexpr(64)  # queries in a step, and keys to a warpgroup
+KEYS = gl.constexpr(tiles.KEY_TILE)
+ROWS = gl.constexpr(tiles.ROWS)  # queries in a step, and keys to a warpgroup
 
 
 class Results(NamedTuple):
