@@ -15,7 +15,7 @@ from .hopper.balance import best_stretches
 from .hopper.choice import choose
 from .hopper.tiles import KEY_TILE, ROWS, Pass, smaller
 from .parts.units import Gradient
-from .plan import Plan
+from .plan import SPARE_SEGMENTS, Plan
 from .portable import launch as portable
 from .problem import Inputs
 from .runtime.buffers import Buffer
@@ -77,7 +77,13 @@ def _query_stretches(plan: Plan, inputs: Inputs) -> int:
     tile = hopper_tile("backward", plan, inputs)
     if tile is None:
         return max(1, min(8 * plan.gpu.processors // plan.tile_count(plan.k_len, 64), most))
-    return 1 if tile.resident else best_stretches(plan, plan.tile_count(plan.k_len, KEY_TILE), queries // ROWS, most)
+    if tile.resident:
+        return 1
+    if plan.variant.key_mask or plan.variant.packed:  # padding may leave each head no more than its first tile
+        items = plan.heads * (plan.samples - SPARE_SEGMENTS * plan.variant.packed)
+    else:
+        items = plan.tile_count(plan.k_len, KEY_TILE)
+    return best_stretches(plan, items, queries // ROWS, most)
 
 
 def _key_grad(plan: Plan, like: Any, stretches: int) -> Buffer:

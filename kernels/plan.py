@@ -9,6 +9,7 @@ from .hardware import gpu_of
 from .problem import UNBOUNDED, Inputs, Options
 from .runtime.script import Script
 
+SPARE_SEGMENTS = 2  # that a packed call has beside those it names, for the tokens outside the offsets
 _FAR = 2**26  # a window that hides nothing; times ALIGNMENT it is still an int32, as every other window is
 _FP16_WEIGHT_SHIFT = 14
 _SHORT_KEYS = 512
@@ -49,9 +50,8 @@ def batch_count(inputs: Inputs) -> int:
 
 
 def sample_count(inputs: Inputs) -> int:
-    """Packed calls have two segments more than they name, for the tokens outside the offsets."""
     if inputs.cu_seqlens_q is not None:
-        return inputs.cu_seqlens_q.shape[0] + 1
+        return inputs.cu_seqlens_q.shape[0] - 1 + SPARE_SEGMENTS
     return batch_count(inputs)
 
 

@@ -9,7 +9,7 @@ from .tiles import KEY_TILE
 
 _ITEM_COST = 2  # of starting an item, in steps of its inner loop
 _STRETCH_COST = 4  # of writing a stretch's sums, and adding them up later
-_LONGEST_RUN = 4  # with longer ones, so many heads are in use at once that they fall out of the L2 cache
+_LONGEST_EVEN_RUN = 4  # with longer ones, so many heads are in use at once that they fall out of the L2 cache
 _LONG_ITEM = 64  # steps, beside which starting a whole program costs little
 
 
@@ -39,15 +39,15 @@ def whole_heads(plan: Plan) -> Cut:
 
 
 def best_cut(plan: Plan, length: int, tile: int, steps: float, stretches: int, programs: int) -> Cut:
-    """For tiles that take `steps` each, at most. Causal tiles go in pairs, and padded ones in short runs."""
+    """A tile takes `steps` if nothing is hidden. Causal tiles go in pairs, and padded ones in short runs."""
     variant, tiles = plan.variant, plan.tile_count(length, tile) * stretches
     uneven = variant.key_mask or variant.query_mask or variant.packed
     if variant.window:
         return _in_runs(plan, length, tile, 2 if tiles > programs else 1, stretches, programs)
-    if uneven and 2 * steps >= _LONG_ITEM:
+    if uneven and (2 * steps >= _LONG_ITEM or (stretches > 1 and length > tile)):
         # Some items are empty. With a program for each, the GPU hands the others to whichever processor is free.
-        run = 2 if steps < _LONG_ITEM and tiles >= 8 * programs else 1
+        run = 2 if stretches == 1 and steps < _LONG_ITEM and tiles >= 8 * programs else 1
         return _in_runs(plan, length, tile, run, stretches, tiles)
-    longest = min(math.ceil(6 * _ITEM_COST / steps) if uneven else _LONGEST_RUN, ceil_div(length, tile))
+    longest = min(math.ceil(6 * _ITEM_COST / steps) if uneven else _LONGEST_EVEN_RUN, ceil_div(length, tile))
     cuts = [_in_runs(plan, length, tile, run, stretches, programs) for run in range(1, longest + 1)]
     return min(cuts, key=lambda cut: _makespan(cut.items, cut.run * steps, programs))

@@ -8,7 +8,7 @@ from ..parts.residual import residual_of
 from ..parts.rows import store_softmax
 from ..parts.scores import finite_peak, hide, logit_rate, to_logits, weigh
 from ..parts.sequences import Site, Walk, on_edge, visible, visit_start, walk
-from ..parts.units import keep_rate, product_unit, unit_of, validity, worth
+from ..parts.units import keep_rate, normalise, product_unit, unit_of, validity
 from .blocks import (
     as_operands,
     by_row,
@@ -208,7 +208,7 @@ def _compute(
             total = gl.convert_layout(gl.sum(state[1], 1), row_layout, assert_trivial=True)
             live = visible(call.queries, site.queries, rows, V.query_mask) & (total != 0)
             share = 1.0 / (gl.where(live, total, 1.0) * keep_rate(call, V))
-            out = [worth(chunk, by_row(live, chunk), by_row(share, chunk), out_unit, V) for chunk in out]
+            out = [normalise(chunk, by_row(live, chunk), by_row(share, chunk), out_unit, V) for chunk in out]
             store_result(results[0], site, start + GROUP * ROWS, out, V.v, False)
             if V.residual:
                 residual = [residual_of(chunk, results[0].dtype.element_ty) for chunk in out]

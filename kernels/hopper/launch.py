@@ -9,7 +9,7 @@ from ..arguments import ALIGNMENT, Call, Channels, Variant, View, ceil_div, next
 from ..parts.units import Gradient
 from ..plan import Plan
 from ..portable import launch as portable
-from ..portable.around import NOTE_EXTRA, Sums
+from ..portable.around import NOTE_EXTRA, SumLayout
 from ..runtime.buffers import Buffer
 from . import balance
 from .backward.kernel import hopper_backward
@@ -39,7 +39,7 @@ class _BackwardTiling(NamedTuple):
     resident: int
     sole_tile: bool
     wide: bool
-    sums: Sums
+    sums: SumLayout
     copies: tuple[Copy, ...]
     registers: int
     query_registers: int
@@ -118,9 +118,9 @@ def _backward_settings(plan: Plan, tile: BackwardTile, grad_q: Buffer) -> tuple[
     return variant, _BackwardTiling(*tile, sole_tile, wide, sums, copies_between(variant.qk, sums.chunks), *budget)
 
 
-def _sum_descriptors(plan: Plan, sums: Sums, buffers: tuple[Buffer, ...]) -> list[Any]:
+def _sum_descriptors(plan: Plan, layout: SumLayout, buffers: tuple[Buffer, ...]) -> list[Any]:
     descriptors = []
-    for buffer, width in zip(buffers, sums.chunks.widths, strict=True):
+    for buffer, width in zip(buffers, layout.chunks.widths, strict=True):
         row = buffer.shape[-1]
         strides = (4 * plan.q_len * plan.heads * row, 4 * row, 4 * plan.heads * row)
         descriptors.append(_descriptor(buffer, (plan.batches, plan.heads, plan.q_len, row), strides, (ROWS, width)))

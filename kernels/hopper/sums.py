@@ -8,7 +8,7 @@ import torch
 
 from ..arguments import Channels, ceil_div, next_power_of_two
 from ..plan import Plan
-from ..portable.around import Sums
+from ..portable.around import SumLayout
 from ..runtime.buffers import Buffer
 
 _LEAST_CHUNK = 16
@@ -24,7 +24,7 @@ class Copy(NamedTuple):
     width: int
 
 
-def plan_sums(head: Channels, in_halves: bool, may_borrow: bool) -> Sums:
+def plan_sums(head: Channels, in_halves: bool, may_borrow: bool) -> SumLayout:
     """A half-precision dq has room for the fp32 sums of half its channels."""
     whole_row = ceil_div(head.dim, 8) * 8
     first = head.width // 2 if in_halves else next_power_of_two(head.dim // 2 + 1) // 2
@@ -33,16 +33,16 @@ def plan_sums(head: Channels, in_halves: bool, may_borrow: bool) -> Sums:
         second = first if in_halves else next_power_of_two(head.dim - first)
         head = Channels(head.dim, (0, first), (first, second), first + second)
     if borrows:
-        return Sums(head, (0, 0), (head.dim // 2, head.dim - first))
-    return Sums(head, head.starts, (whole_row,) * len(head.widths))
+        return SumLayout(head, (0, 0), (head.dim // 2, head.dim - first))
+    return SumLayout(head, head.starts, (whole_row,) * len(head.widths))
 
 
-def sum_buffers(plan: Plan, sums: Sums, grad_q: Buffer) -> tuple[Buffer, ...]:
+def sum_buffers(plan: Plan, layout: SumLayout, grad_q: Buffer) -> tuple[Buffer, ...]:
     """One for each chunk. The memory of dq serves where its rows are as long."""
     buffers: dict[int, Buffer] = {}
-    for index, (offset, row) in enumerate(zip(sums.offsets, sums.rows, strict=True)):
+    for index, (offset, row) in enumerate(zip(layout.offsets, layout.rows, strict=True)):
         shape = (plan.batches, plan.q_len, plan.heads, row)
-        if offset:
+        if offset:  # further along the rows of the first chunk
             buffers[index] = buffers[0]
         elif index == 0 and 4 * row == grad_q.itemsize * plan.qk_dim:
             buffers[index] = Buffer(grad_q.base, shape, torch.float32)

@@ -69,7 +69,7 @@ def validity(site: Site) -> tl.tensor:
 
 
 @triton.jit
-def worth(sums: tl.tensor, live: tl.tensor, share: tl.tensor, unit: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def normalise(sums: tl.tensor, live: tl.tensor, share: tl.tensor, unit: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """`sums * share * unit` where `live`, and else `0 * unit`. A scaled operand's unit may be too small to go first."""
     return tl.where(live, sums * share, 0.0) * unit if V.scaled else tl.where(live, sums * (share * unit), 0.0 * unit)
 

@@ -18,7 +18,7 @@ from .schedule import for_each_tile
 NOTE_EXTRA = tl.constexpr(4)
 
 
-class Sums(NamedTuple):
+class SumLayout(NamedTuple):
     """The fp32 sums of dq. Each chunk lies at an offset in the rows of a `[batch, q_len, heads, row]`."""
 
     chunks: Channels

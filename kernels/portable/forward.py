@@ -9,7 +9,7 @@ from ..parts.residual import residual_of
 from ..parts.rows import store_softmax
 from ..parts.scores import finite_peak, hide, load_bias, logit_rate, to_logits, weigh
 from ..parts.sequences import Site, on_edge, visible, visible_in_tile, visit_start, walk
-from ..parts.units import keep_rate, product_unit, unit_of, validity, worth
+from ..parts.units import keep_rate, normalise, product_unit, unit_of, validity
 from .blocks import accumulate, contract, load_block, store_result, zero_accumulator
 from .schedule import for_each_tile
 
@@ -53,7 +53,7 @@ def _attend(
     live = rows_seen & (total != 0)
     share_of_total = 1.0 / (tl.where(live, total, 1.0) * keep_rate(call, V))
     out_unit = unit_of(call.v, site, True, V) * validity(site)
-    out = [worth(chunk, live[:, None], share_of_total[:, None], out_unit, V) for chunk in out]
+    out = [normalise(chunk, live[:, None], share_of_total[:, None], out_unit, V) for chunk in out]
     store_result(buffers[0], site, rows, out, first_channel, T.v_slice, False)
     if V.residual:
         residual = [residual_of(chunk, buffers[0].dtype.element_ty) for chunk in out]

@@ -10,7 +10,7 @@ from ..parts.units import Gradient
 from ..plan import Plan
 from ..runtime.buffers import Buffer
 from . import tiles
-from .around import Sums, convert_query_grad, prepare_backward
+from .around import SumLayout, convert_query_grad, prepare_backward
 from .bias_grad import BiasShape, attention_bias_grad
 from .forward import attention_forward
 from .key_grad import attention_key_grad
@@ -96,12 +96,12 @@ def bias_grad(plan: Plan, variant: Variant, call: Call, gradient: Gradient, grad
 
 class _RowTiling(NamedTuple):
     own: int
-    sums: Sums | None
+    sums: SumLayout | None
     notes: bool
 
 
 def _over_rows(
-    plan: Plan, variant: Variant, kernel: Any, call: Call, buffers: Any, sums: Sums | None, notes: bool
+    plan: Plan, variant: Variant, kernel: Any, call: Call, buffers: Any, sums: SumLayout | None, notes: bool
 ) -> None:
     rows = min(128, 8192 // next_power_of_two(max(variant.qk.width, variant.v.width) * 2))
     programs = plan.tile_count(plan.q_len, rows)
@@ -116,7 +116,7 @@ def prepare(
     out: Buffer,
     notes: Buffer | None = None,
     sums: tuple[Buffer, ...] | None = None,
-    layout: Sums | None = None,
+    layout: SumLayout | None = None,
 ) -> None:
     """Fill the gradient's deltas. If given, write each head's `notes` and clear the `sums` of dq."""
     variant = variant._replace(v=one_chunk(variant.v.dim))  # each chunk of a row is a request of its own to the cache
@@ -124,6 +124,12 @@ def prepare(
 
 
 def convert(
-    plan: Plan, variant: Variant, call: Call, gradient: Gradient, sums: tuple[Buffer, ...], layout: Sums, grad_q: Buffer
+    plan: Plan,
+    variant: Variant,
+    call: Call,
+    gradient: Gradient,
+    sums: tuple[Buffer, ...],
+    layout: SumLayout,
+    grad_q: Buffer,
 ) -> None:
     _over_rows(plan, variant, convert_query_grad, call, (gradient, sums, grad_q), layout, False)

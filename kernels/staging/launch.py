@@ -33,6 +33,12 @@ def cast_view(plan: Plan, data: Buffer, units: Buffer) -> View:
     return View(data, Strides(plan.inner * heads * head, heads * head, head, 2 * width, batches * heads * head), units)
 
 
+def _warps(plan: Plan) -> int:
+    """A lone warp needs no barriers for its statistics, but it takes many heads of one length to fill the GPU."""
+    fills_gpu = 2 * MOST_CHUNKS.value * plan.samples * plan.kv_heads >= _PROGRAMS_PER_PROCESSOR * plan.gpu.processors
+    return 1 if fills_gpu and max(plan.qk_dim, plan.v_dim) <= 256 and not plan.variant.packed else 4
+
+
 def _layout(plan: Plan, operand: Operand, moments: bool, warps: int) -> tuple[Role, int, int]:
     """The role, the number of heads over all samples, and the chunks to a head."""
     length, heads, dim = operand.source.shape[-3:]
@@ -48,7 +54,7 @@ def _layout(plan: Plan, operand: Operand, moments: bool, warps: int) -> tuple[Ro
 def cast_operands(plan: Plan, call: Call, operands: Sequence[Operand], decide: bool = False) -> None:
     """With `decide`, the operands are q, k and v, and `call.split` is filled; otherwise it is followed."""
     script = plan.script
-    warps = 4 if max(plan.qk_dim, plan.v_dim) > 256 else 1  # one warp gathers its statistics with no barriers
+    warps = _warps(plan)
     layouts = [_layout(plan, operand, decide, warps) for operand in operands]
     jobs = []
     for operand, (role, heads, chunks) in zip(operands, layouts, strict=True):

@@ -38,7 +38,7 @@ def local_spread(call: Call, job: Job, site: Site, unit: tl.tensor, ROLE: tl.con
 
     A query that sees only rows which are alike meets an offset, though the mean of all rows may be 0.
     """
-    at_once: tl.constexpr = NEIGHBOUR_PAIRS if ROLE.width <= 128 else 2048 // ROLE.width
+    at_once: tl.constexpr = NEIGHBOUR_PAIRS if ROLE.width <= 128 else NEIGHBOUR_PAIRS // 4  # to spare registers
     channel = tl.arange(0, ROLE.width)
     step = tl.maximum((site.keys.end - site.keys.first) // NEIGHBOUR_PAIRS, 1)
     squares = tl.zeros([at_once], tl.float32)

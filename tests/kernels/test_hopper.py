@@ -105,7 +105,7 @@ def test_few_keys_and_many_short_sequences(rig, shape):
 
 @only("bfloat_inputs", families=HOPPER)
 @pytest.mark.parametrize(
-    "dim", [pytest.param(x, marks=pytest.mark.xdist_group(f"lent_{x}")) for x in (40, 56, 96, 128)]
+    "dim", [pytest.param(x, marks=pytest.mark.xdist_group(f"lent_{x}")) for x in (40, 56, 72, 128)]
 )
 def test_few_keys_sum_dq_partly_in_its_own_memory(rig, dim):
     qkv, options = _inputs(rig, (5,), 2100, 300, heads=4, dim=dim)

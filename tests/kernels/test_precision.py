@@ -56,10 +56,11 @@ def _mixed_heads(rig):
 
 
 @only("auto")
-def test_auto_decides_for_each_sample_and_head(rig):
+@pytest.mark.parametrize("copies", [1, pytest.param(20, marks=pytest.mark.gpu)])  # many heads are cast by lone warps
+def test_auto_decides_for_each_sample_and_head(rig, copies):
     with fa_modules.track_precision() as usage:
-        rig.check(*_mixed_heads(rig), hard=True)
-    assert (usage.heads, usage.split_heads) == (4, 2)
+        rig.check(*(x.repeat(copies, 1, 1, 1) for x in _mixed_heads(rig)), hard=True)
+    assert (usage.heads, usage.split_heads) == (4 * copies, 2 * copies)
 
 
 @only("auto")
