@@ -16,6 +16,7 @@ from .settle import settle_operands
 _ELEMENTS_PER_WARP = 512  # in a tile
 _LEAST_TILES_IN_CHUNK = 8
 _PROGRAMS_PER_PROCESSOR = 16
+_FEW_HEADS = 32  # over all samples
 
 
 class Operand(NamedTuple):
@@ -35,8 +36,8 @@ def cast_view(plan: Plan, data: Buffer, units: Buffer) -> View:
 
 def _warps(plan: Plan) -> int:
     """A lone warp needs no barriers for its statistics, but it takes many heads of one length to fill the GPU."""
-    fills_gpu = 2 * MOST_CHUNKS.value * plan.samples * plan.kv_heads >= _PROGRAMS_PER_PROCESSOR * plan.gpu.processors
-    return 1 if fills_gpu and max(plan.qk_dim, plan.v_dim) <= 256 and not plan.variant.packed else 4
+    many_heads = plan.samples * plan.kv_heads > _FEW_HEADS
+    return 1 if many_heads and max(plan.qk_dim, plan.v_dim) <= 256 and not plan.variant.packed else 4
 
 
 def _layout(plan: Plan, operand: Operand, moments: bool, warps: int) -> tuple[Role, int, int]:
