@@ -10,6 +10,7 @@ from ..parts.dropout import drop, dropout_key
 from ..parts.scores import in_window, load_bias, logit_rate, to_logits, weigh
 from ..parts.sequences import Site, later_site, read_size, read_sizes, runs_here, site_of, visible_in_tile
 from ..parts.units import Gradient, gradient_units, product_unit
+from . import tiles
 from .blocks import (
     descriptors,
     fetch,
@@ -26,8 +27,8 @@ from .dialect import barrier, gl, gluon, warpgroup_mma_wait
 from .layouts import plain_layout, product_layout, vector_layout
 from .ring import Ring, claim, new_ring, publish, receive, release, reserve, slot_of
 
-TILE = gl.constexpr(128)
-ROWS = gl.constexpr(64)  # of a warpgroup, and the keys that it takes at a time
+TILE = gl.constexpr(tiles.KEY_TILE)
+ROWS = gl.constexpr(tiles.ROWS)  # of a warpgroup, and the keys that it takes at a time
 LABEL_WORDS = gl.constexpr(8)
 
 

@@ -9,6 +9,7 @@ from ..parts.rows import store_softmax
 from ..parts.scores import finite_peak, hide, logit_rate, to_logits, weigh
 from ..parts.sequences import Site, Walk, on_edge, visible, visit_start, walk
 from ..parts.units import keep_rate, normalise, product_unit, unit_of, validity
+from . import tiles
 from .blocks import (
     as_operands,
     by_row,
@@ -33,7 +34,7 @@ from .layouts import product_layout
 from .ring import Ring, claim, new_ring, receive, release, slot_of
 from .schedule import Work, round_count, take_item, tile_start
 
-ROWS = gl.constexpr(64)  # of a warpgroup
+ROWS = gl.constexpr(tiles.ROWS)  # of a warpgroup
 SUMS = gl.constexpr(8)  # partial sums to a row, two in each of the threads that share it
 
 
