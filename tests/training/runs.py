@@ -58,11 +58,13 @@ def assert_same_state(folder, other, atol=0.0):
     torch.testing.assert_close(*moments, rtol=0, atol=atol)
 
 
-def start(*arguments, cwd=ROOT, **environment):
-    """Python in a process of its own, which sees no GPU and talks over loopback only."""
+def start(*arguments, cwd=ROOT, gpu=False, **environment):
+    """Python in a process of its own, which talks over loopback only."""
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     paths = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
-    settings = {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": loopback}
+    settings = {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
+    if not gpu:
+        settings["CUDA_VISIBLE_DEVICES"] = ""
     command = [sys.executable, *map(str, arguments)]
     env = os.environ | settings | environment
     return subprocess.Popen(command, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
