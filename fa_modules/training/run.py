@@ -67,10 +67,8 @@ def run(hydra_config: DictConfig) -> Path:
             log.info(f"Changed since the checkpoint:{listing(changes)}")
         try:
             trainer.fit(task, datamodule=batches, ckpt_path=resume_from, weights_only=True)
-        except SIGTERMException:  # its own exit status is 0, which a scheduler would take for a finished run
-            raise SystemExit(
-                f"Training was stopped by SIGTERM. Repeat the command with ckpt_path=last output_dir={output_dir}"
-            ) from None
+        except SIGTERMException:  # Lightning's, from before our handler is set. Its own exit status is 0
+            raise SystemExit("Training was stopped by SIGTERM as it started") from None
         if trainer.is_global_zero:
             _export(task, output_dir, resume_from)
         log.info(f"Finished at step {trainer.global_step}. The results are in {output_dir}")

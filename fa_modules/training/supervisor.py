@@ -1,6 +1,7 @@
 """What happens between steps: progress, validation, samples and checkpoints."""
 
 import logging
+import shlex
 from collections import defaultdict
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,7 +13,6 @@ import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from PIL import Image
 
 from fa_modules.training import checkpoints
@@ -59,9 +59,9 @@ class Supervisor(Checkpoint):
             return
 
         last = self.stopping or self.step == trainer.max_steps
-        terminated = not last and self.termination.requested()
+        stop_signal = None if last else self.termination.requested()
         evaluate = last or self._due(self.evaluate_every)
-        save = last or terminated or self._due(self.save_every)
+        save = last or stop_signal or self._due(self.save_every)
         if not (evaluate or save or self.step == 1 or self._due(self.log_every)):
             return
         try:
@@ -76,8 +76,11 @@ class Supervisor(Checkpoint):
             metrics |= self._evaluate(trainer)
         self._report(trainer, metrics)
         self.meter.restart()
-        if terminated:
-            raise SIGTERMException
+        if stop_signal:  # with status 1, since a scheduler would take 0 for a finished run
+            raise SystemExit(
+                f"Training was stopped by {stop_signal.name}, and step {self.step} is saved. "
+                f"Repeat the command with ckpt_path=last output_dir={shlex.quote(str(self.output_dir))}"
+            )
 
     def _due(self, every: int | None) -> bool:
         return bool(every and self.step % every == 0)

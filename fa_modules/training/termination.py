@@ -1,4 +1,4 @@
-"""SIGTERM, as schedulers send it: to any or all of a job's processes, at any moment."""
+"""Requests to stop: Ctrl-C, and SIGTERM as schedulers send it, to any or all of a job's processes at any moment."""
 
 import multiprocessing
 import os
@@ -9,23 +9,37 @@ from lightning import Trainer
 
 
 class Termination:
-    """Replaces Lightning's handler, which stops without a save, until Lightning restores the original after `fit`."""
+    """Replaces handlers that stop without a save, until Lightning restores the originals after `fit`."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self.trainer, self.received = trainer, False
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, self._receive)
+        self.trainer, self.received = trainer, 0
+        if threading.current_thread() is not threading.main_thread():
+            return
+        signal.signal(signal.SIGTERM, self._receive)
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a shell's background jobs ignore it
+            signal.signal(signal.SIGINT, self._interrupt)
 
-    def _receive(self, *_: object) -> None:
-        self.received = True
+    def _receive(self, number: int, _frame: object) -> None:
+        self.received = number
 
-    def requested(self) -> bool:
-        """Whether any rank has had the signal. All of them must ask at the same point."""
-        return self.trainer.strategy.reduce_boolean_decision(self.received, all=False)
+    def _interrupt(self, number: int, _frame: object) -> None:
+        self.received = number
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if self.trainer.is_global_zero:  # not by logging, which the signal may have interrupted
+            os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop without saving.\n")
+
+    def requested(self) -> signal.Signals | None:
+        """The signal that any rank has had. All of them must ask at the same point."""
+        strategy = self.trainer.strategy
+        if not strategy.reduce_boolean_decision(bool(self.received), all=False):
+            return None
+        terminated = strategy.reduce_boolean_decision(self.received == signal.SIGTERM, all=False)
+        return signal.SIGTERM if terminated else signal.SIGINT
 
 
 def shield_worker(worker_id: int) -> None:
-    """Let only its parent terminate a data worker, since the step before the last save still needs batches."""
+    """Let only its parent stop a data worker, since the step before the last save still needs batches."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     parent = multiprocessing.parent_process()
     if parent is None or not hasattr(signal, "sigwaitinfo"):
         return

@@ -80,15 +80,18 @@ class Stop(Callback):
 class Terminate(Callback):
     """Signals the last rank and its data workers, in the first batch of a step."""
 
-    def __init__(self, step):
-        self.step = step
+    def __init__(self, step, by="SIGTERM", times=1):
+        self.step, self.number, self.times = step, signal.Signals[by], times
 
     def on_after_backward(self, trainer, task):
         if (trainer.global_step + 1, trainer.global_rank + 1) == (self.step, trainer.world_size):
+            self.step = None
             for worker in multiprocessing.active_children():
                 if worker.pid not in self.others:
-                    subprocess.run(["sh", "-c", f"kill {worker.pid}"], check=True)  # a worker obeys its parent
-            signal.raise_signal(signal.SIGTERM)
+                    kill = f"kill -{self.number.value} {worker.pid}"
+                    subprocess.run(["sh", "-c", kill], check=True)  # a worker obeys its parent
+            for _ in range(self.times):
+                signal.raise_signal(self.number)
 
     def setup(self, trainer, task, stage):
         self.others = {process.pid for process in multiprocessing.active_children()}

@@ -66,13 +66,33 @@ def test_kill_9_during_a_save_leaves_a_checkpoint_that_resumes(unbroken, tmp_pat
     assert saved(tmp_path) == ["step-0000002.ckpt", "step-0000005.ckpt"]
 
 
+@pytest.fixture
+def in_a_terminal():
+    """Ctrl-C has Python's own handler, however the tests were started."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
 @pytest.mark.parametrize("workers", [0, 1])
-def test_sigterm_saves_the_step_that_it_arrives_in(tmp_path, workers):
-    settings, handler = [*FIVE_STEPS, "trainer.accumulate_grad_batches=4"], signal.getsignal(signal.SIGTERM)
-    with pytest.raises(SystemExit, match="stopped by SIGTERM"):
-        run(tmp_path, *settings, f"data.num_workers={workers}", probe("Terminate", step=3))
-    assert saved(tmp_path) == ["step-0000003.ckpt"] and signal.getsignal(signal.SIGTERM) == handler
+def test_a_signal_saves_the_step_that_it_arrives_in(in_a_terminal, tmp_path, workers, name):
+    settings, handler = [*FIVE_STEPS, "trainer.accumulate_grad_batches=4"], signal.getsignal(signal.Signals[name])
+    with pytest.raises(SystemExit, match=f"stopped by {name}, and step 3 is saved"):
+        run(tmp_path, *settings, f"data.num_workers={workers}", probe("Terminate", step=3, by=name))
+    assert saved(tmp_path) == ["step-0000003.ckpt"] and signal.getsignal(signal.Signals[name]) == handler
     assert_same_state(run(tmp_path, *settings, "ckpt_path=last"), run(tmp_path / "whole", *settings))
+
+
+def test_a_second_ctrl_c_stops_at_once(in_a_terminal, tmp_path, capfd):
+    with pytest.raises(SystemExit):
+        run(tmp_path, *FIVE_STEPS, "checkpoint.every_n_steps=2", probe("Terminate", step=3, by="SIGINT", times=2))
+    assert saved(tmp_path) == ["step-0000002.ckpt"] and "Press Ctrl-C again" in capfd.readouterr().err
+
+
+def test_a_run_in_the_background_ignores_ctrl_c(in_a_terminal, unbroken, tmp_path):
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    assert_same_state(run(tmp_path, *FIVE_STEPS, probe("Terminate", step=3, by="SIGINT")), unbroken)
 
 
 def test_a_resume_with_more_accumulation_takes_whole_steps(unbroken, tmp_path):
