@@ -22,14 +22,19 @@ def main() -> None:
         raise SystemExit(f"Training needs {', '.join(missing)}. Install the extra: pip install 'fa-modules[train]'")
     import hydra
 
-    from fa_modules.training.config import with_text_quoted
+    from fa_modules.training.config import missing_option, with_text_quoted
 
     sys.argv[1:] = map(with_text_quoted, sys.argv[1:])
     # The processes that DDP starts inherit this, and so agree on the default output_dir.
     os.environ.setdefault("FA_TRAIN_RUN", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.getpid()}")
-    # Python 3.14's argparse checks that each help text is a string, and one of Hydra 1.3's is not.
-    with patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None, create=True):
-        hydra.main(config_path="pkg://fa_modules.configs", config_name="train", version_base="1.3")(_job)()
+    try:
+        # Python 3.14's argparse checks that each help text is a string, and one of Hydra 1.3's is not.
+        with patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None, create=True):
+            hydra.main(config_path="pkg://fa_modules.configs", config_name="train", version_base="1.3")(_job)()
+    except SystemExit as stop:  # Hydra prints its error, and exits while handling it
+        if advice := missing_option(stop.__context__):
+            raise SystemExit(f"Error: {advice}") from None
+        raise
 
 
 def _job(config: "DictConfig") -> None:

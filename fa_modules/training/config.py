@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import hydra
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError
 
 from fa_modules.training.errors import InputError, require, require_choice, require_int, require_number
 
@@ -33,8 +35,30 @@ EPOCH_KEYS = {
 
 def compose(overrides: Sequence[str]) -> DictConfig:
     require(not isinstance(overrides, str), "overrides", 'a list, such as ["model=dit", "seed=1"]', overrides)
-    with hydra.initialize_config_module("fa_modules.configs", version_base="1.3"):
-        return hydra.compose("train", [with_text_quoted(override) for override in overrides])
+    try:
+        with _our_configs():
+            return hydra.compose("train", [with_text_quoted(override) for override in overrides])
+    except HydraException as error:
+        if advice := missing_option(error):
+            raise InputError(advice) from None
+        raise
+
+
+def missing_option(error: BaseException | None) -> str | None:
+    """What to say if Hydra's `error` is about a key of an option that wasn't chosen. Its own advice is a useless +."""
+    if error is None or not isinstance(error.__cause__, ConfigAttributeError | ConfigKeyError):
+        return None
+    group, _, key = str(error.__cause__.full_key).partition(".")
+    if group not in ("attention", "data", "model", "task"):  # + is right for the trainer, which takes Lightning's keys
+        return None
+    with _our_configs():
+        choices = [f"{group}={option}" for option in GlobalHydra.instance().config_loader().get_group_options(group)]
+        owners = [choice for choice in choices if key in list(hydra.compose("train", [choice])[group])]
+    return f"{group}.{key}: is a setting of another {group}=. Choose {' or '.join(owners)}" if owners else None
+
+
+def _our_configs() -> hydra.initialize_config_module:
+    return hydra.initialize_config_module("fa_modules.configs", version_base="1.3")
 
 
 def with_text_quoted(argument: str) -> str:

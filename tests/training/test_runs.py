@@ -156,6 +156,9 @@ def test_every_config_composes(path):
         ("data.channels=2", "data.channels: expected 1 or 3, got 2"),
         ("data.image_size=7", "data.image_size: expected a multiple of 2"),
         ("data=folder", "data.root has no default"),
+        ("data.root=x", "data.root: .* Choose data=alignments or data=fashion_mnist or data=folder$"),
+        ("model=dit", "model.widths: .* Choose model=unet or model=unet_letters or model=unet_text$"),
+        ("attention=sdpa attention.precision=fp32", "attention.precision: .* Choose attention=flash"),
         ("+max_steps=3", "max_steps: is no setting. Expected one of .*trainer"),
         ("+ema.decya=0.9", "ema.decya: is no setting. Expected one of decay"),
         ("~seed", "seed: cannot be removed"),
@@ -241,6 +244,19 @@ def test_the_command_lists_the_options_for_a_mistyped_name(command, capsys):
         command("attention=flsh")
     error = capsys.readouterr().err
     assert "attention/flsh" in error and "reference" in error and "Traceback" not in error
+
+
+@pytest.mark.parametrize("flags", [[], ["--multirun"]])
+def test_the_command_names_the_option_that_a_key_needs(command, flags):
+    with pytest.raises(SystemExit, match=r"Error: data.flip: .* Choose data=folder$"):
+        command(*flags, "data.flip=true")
+
+
+@pytest.mark.parametrize("key", ["data.flop", "seeed", "ema.decya", "trainer.strategy", "hydra.name"])
+def test_other_unknown_keys_get_hydras_error(command, capsys, key):
+    with pytest.raises(SystemExit, match=r"^1$"):
+        command(f"{key}=1")
+    assert f"Could not override '{key}'" in capsys.readouterr().err
 
 
 def test_the_command_gives_one_line_for_bad_input_and_writes_under_outputs(command, tmp_path):
