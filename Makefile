@@ -2,6 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST_TRITON := .venv/oldest-triton
 
+# Python compiles the few modules that get imported, once; pip would spend a minute on all of them.
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: train test lint bench
 
 train: .venv/installed
@@ -22,10 +26,10 @@ bench: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(PIP_INSTALL) --editable ".[dev]"
 	touch $@
 
 # Gluon's names move between versions, so the tests also compile the kernels with the oldest that we support.
 $(OLDEST_TRITON): | .venv/installed
 	mkdir -p $@
-	if [ "$$(uname)" = Linux ]; then $(BIN)/python -m pip install --quiet --no-deps --target $@ triton==3.6.0; fi
+	if [ "$$(uname)" = Linux ]; then $(PIP_INSTALL) --no-deps --target $@ triton==3.6.0; fi

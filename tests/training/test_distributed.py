@@ -18,7 +18,10 @@ from tests.training.runs import (
     start,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::fa_modules.FallbackWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::fa_modules.FallbackWarning"),
+    pytest.mark.xdist_group("distributed"),  # each worker would run the sweep for itself
+]
 
 MODEL = [*UNET, *SAMPLES, "model.dropout=0.1", "trainer.max_steps=4", "trainer.accumulate_grad_batches=2"]
 SETTINGS = [*(setting for setting in SHORT if setting != "trainer=cpu"), *MODEL, "checkpoint.every_n_steps=2"]
