@@ -21,6 +21,7 @@ def repair():
     _repair_scalars()
     _check_bounds()
     _speed_up()
+    _share_shapes()
 
 
 def _wraps(owner, name):
@@ -215,6 +216,20 @@ def _speed_up():
             return None  # only the launch itself, which comes first, uses the result
         patched_modules.update(languages)
         return original(function)
+
+
+def _share_shapes():
+    """Each value would build its own shape out of constexprs, which costs more than most arithmetic."""
+    construct, known = tl.tensor.__init__, {}
+
+    def construct_from_known(tensor, handle, type):
+        sizes = tuple(type.shape) if type.is_block() else ()
+        if sizes not in known:
+            construct(tensor, handle, type)
+            known[sizes] = vars(tensor) | {"handle": None}
+        vars(tensor).update(known[sizes], handle=handle, type=type, dtype=type.scalar)
+
+    tl.tensor.__init__ = construct_from_known
 
 
 @functools.cache
