@@ -210,6 +210,7 @@ def _run_log(output_dir: Path, config: dict[str, Any]) -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*does not have many workers")  # most data sets here sit in memory
             warnings.filterwarnings("ignore", ".*LeafSpec")  # between Lightning and PyTorch
+            warnings.filterwarnings("ignore", "The AccumulateGrad node's stream")  # Lightning builds DDP on another
             yield
     finally:
         logger.removeHandler(handler)
