@@ -6,6 +6,8 @@ import os
 import pytest
 import torch
 
+from tests.support.older_gpu import pose_as
+
 HAS_GPU = torch.cuda.is_available()
 
 if not HAS_GPU:
@@ -22,11 +24,16 @@ def pytest_addoption(parser):
     parser.addoption("--fuzz-cases", type=int, help="run the long fuzzer, with this many cases in all")
     parser.addoption("--fuzz-seed", type=int, default=0, help="draw other cases and kernel variants")
     parser.addoption("--all-variants", action="store_true", help="run every head dim and option in every precision")
+    parser.addoption("--as-sm", type=int, choices=[80, 86, 89], help="run an older GPU's kernels on this one")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "huge: needs tens of GB on the GPU, so run it without other workers")
     config.addinivalue_line("markers", "extra_variant: needs kernels of its own, and runs only under --all-variants")
+    if capability := config.getoption("--as-sm"):
+        if not HAS_GPU or torch.cuda.get_device_capability() < divmod(capability, 10):
+            raise pytest.UsageError(f"--as-sm {capability} needs a GPU of that generation or newer")
+        pose_as(capability)
 
 
 def pytest_collection_modifyitems(config, items):

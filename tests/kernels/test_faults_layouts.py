@@ -14,7 +14,13 @@ def test_head_dims(rig, dims):
 @only("bfloat_inputs", "auto", families=("portable",))
 @pytest.mark.xdist_group("wide")
 def test_the_widest_head(rig):
-    rig.check(*rig.qkv(rig.sized(20, 300), dim=512))
+    from fa_modules.kernels.hardware import gpu_of, widest_split
+
+    widest = widest_split(gpu_of(rig.device).shared_memory) if rig.mode.name == "auto" else 512
+    if widest < 512:
+        with pytest.raises(RuntimeError, match="more shared memory"):
+            rig.run(*rig.qkv(20, dim=512))
+    rig.check(*rig.qkv(rig.sized(20, 300), dim=widest))
 
 
 def _off_by_one_element(x):
