@@ -2,7 +2,7 @@
 
 An adapter is a module of this package with `choose(module)`, which returns the `Swapped` mixin for a layer,
 the reason to leave it alone, or None for a module that it does not know. If the swap needs more than that,
-the adapter also has `attach(module)` and `detach(module)`.
+the adapter also has `attach(module)` and `detach(module)`, and `remember(module)`, which runs before any `attach`.
 """
 
 import importlib
@@ -18,6 +18,7 @@ from fa_modules.checks import check_settings
 from fa_modules.integrations.layer import Swapped, restore_layer, swap_layer, why_fixed
 from fa_modules.integrations.report import LayerReport, SwapReport
 from fa_modules.integrations.survey import names_used
+from fa_modules.integrations.versions import why_too_old
 
 # Each library's adapter has its name, and is imported when a module of that library turns up.
 LIBRARIES = ("diffusers", "transformers")
@@ -50,8 +51,9 @@ def swap_attention(
                 swapped.append(LayerReport(name, kind))
         elif choice is not None:
             skipped.append(LayerReport(name, kind, choice))
-    for module in modules.values():
-        _tell_adapters("attach", module)
+    for step in ("remember", "attach"):
+        for module in modules.values():
+            _tell_adapters(step, module)
 
     skipped += _unknown_attention(modules, [layer.name for layer in swapped + skipped])
     if skipped:
@@ -87,9 +89,13 @@ def _named_modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
     return model.named_modules()
 
 
-def _adapters(module: nn.Module) -> Iterator[ModuleType]:
+def _libraries(module: nn.Module) -> list[str]:
     packages = {cls.__module__.partition(".")[0] for cls in type(module).__mro__}
-    for name in [library for library in LIBRARIES if library in packages] + list(GENERAL_ADAPTERS):
+    return [library for library in LIBRARIES if library in packages]
+
+
+def _adapters(module: nn.Module) -> Iterator[ModuleType]:
+    for name in [library for library in _libraries(module) if not why_too_old(library)] + list(GENERAL_ADAPTERS):
         yield importlib.import_module(f"fa_modules.integrations.{name}")
 
 
@@ -119,7 +125,9 @@ def _unknown_attention(modules: dict[str, nn.Module], known: list[str]) -> list[
     found = []
     for name, module in reversed(modules.items()):  # children before their parents
         if name not in holders and layers.isdisjoint(_lineage(name)) and _looks_like_attention(module):
-            found.append(LayerReport(name, type(module).__name__, "it computes attention with code of its own"))
+            outdated = next(filter(None, map(why_too_old, _libraries(module))), None)
+            reason = outdated or "it computes attention with code of its own"
+            found.append(LayerReport(name, type(module).__name__, reason))
             holders.update(_lineage(name))
     return found[::-1]
 

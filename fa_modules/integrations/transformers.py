@@ -1,16 +1,23 @@
 """transformers: importing this module registers `attn_implementation="fa_modules"`."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel, masking_utils
 
 from fa_modules.functional import attention
 from fa_modules.integrations.layer import Swapped, cached
 from fa_modules.integrations.masks import mask_arguments
 from fa_modules.integrations.survey import names_used
+from fa_modules.integrations.versions import why_too_old
 from fa_modules.weights import attention_weights
+
+if _reason := why_too_old("transformers"):
+    raise ImportError(_reason)
+
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel, masking_utils
+from transformers.utils import output_capturing
 
 __all__: list[str] = []
 
@@ -139,15 +146,33 @@ def attention_forward(
     scores.update(scale=scaling, softcap=softcap)
 
     options = module.attention_options if isinstance(module, Swapped) else {}
-    weights = attention_weights(q, k, **scores).to(q.dtype) if output_attentions else None
     sinks = sinks if s_aux is None else s_aux.view(-1, 1, 1)
     if sinks is None:
-        return attention(q, k, v, dropout_p=dropout, **scores, **options).contiguous(), weights
-    # A sink is one more score in each row, with no value: it only takes its share of the softmax.
-    out, lse = attention(q, k, v, dropout_p=dropout, return_lse=True, **scores, **options)
-    share = torch.sigmoid(lse[..., None] - sinks)
-    out = (out * share.transpose(1, 2)).to(out.dtype)
-    return out.contiguous(), None if weights is None else (weights * share).to(weights.dtype)
+        out, share = attention(q, k, v, dropout_p=dropout, **scores, **options), None
+    else:  # A sink is one more score in each row, with no value: it only takes its share of the softmax.
+        out, lse = attention(q, k, v, dropout_p=dropout, return_lse=True, **scores, **options)
+        share = torch.sigmoid(lse[..., None] - sinks)
+        out = (out * share.transpose(1, 2)).to(out.dtype)
+    if not (output_attentions or _model_collects_maps()):
+        return out.contiguous(), None
+    with nullcontext() if output_attentions else _hidden_from_checkpointing(module):
+        weights = attention_weights(q, k, **scores)
+        return out.contiguous(), (weights if share is None else weights * share).to(q.dtype)
+
+
+def _model_collects_maps() -> bool:
+    """Many models keep `output_attentions` from their layers, and gather whatever maps these return."""
+    collector = getattr(output_capturing, "_active_collector", None)
+    if collector is None or (torch.compiler.is_compiling() and not collector.compiling):  # a ContextVar can't be traced
+        return False
+    return any(name.endswith("attentions") for name in collector.get() or ())
+
+
+def _hidden_from_checkpointing(module: nn.Module) -> AbstractContextManager[Any]:
+    """Nothing collects maps when a layer is recomputed, so their graph has to keep its own tensors."""
+    if not module.training or torch.compiler.is_compiling():
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
 
 AttentionInterface.register(NAME, attention_forward)
@@ -169,13 +194,20 @@ def choose(module: nn.Module) -> type[Swapped] | str | None:
     names = names_used(type(module), "forward")
     if "ALL_ATTENTION_FUNCTIONS" not in names or not isinstance(getattr(module, "config", None), PreTrainedConfig):
         return None
+    if getattr(module.config, "output_attentions", False):
+        return "its config has output_attentions=True, which transformers allows only with eager attention"
     return "it selects its keys with a sparse indexer" if "indexer" in names else InterfaceLayer
+
+
+def remember(module: nn.Module) -> None:
+    """Each layer that shares a config keeps its own note, since any of them may be pruned."""
+    if isinstance(module, InterfaceLayer) and module.config._attn_implementation != NAME:
+        vars(module)["_implementation_before_swap"] = module.config._attn_implementation
 
 
 def attach(module: nn.Module) -> None:
     # The public setter would also switch sub-configs, whose layers may have been left alone.
-    if isinstance(module, InterfaceLayer) and module.config._attn_implementation != NAME:
-        vars(module)["_implementation_before_swap"] = module.config._attn_implementation
+    if isinstance(module, InterfaceLayer):
         module.config._attn_implementation_internal = NAME
 
 

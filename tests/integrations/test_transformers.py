@@ -137,10 +137,42 @@ def test_sparse_attention_is_refused():
         )
 
 
-def test_attention_maps(device):
-    stock, _ = build("llama", device)
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gpt_oss"])  # GPT-2 doesn't tell its layers that maps are wanted
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_attention_maps(name, checkpointed, device):
+    stock, _ = build(name, device, use_cache=False)
     ids = torch.randint(3, 32, (2, LENGTH), device=device)
-    check_swap(stock, lambda model: model(ids, output_attentions=True).attentions[0])
+
+    def run(model):
+        result = model(ids, output_attentions=True)
+        return torch.cat([result.attentions[0].flatten(), result.last_hidden_state.flatten()])
+
+    check_swap(stock, run, prepare=lambda model: checkpointed and model.gradient_checkpointing_enable())
+
+
+def test_a_config_that_asks_for_maps_keeps_them_and_can_be_saved(device, tmp_path):
+    model, _ = build("bert", device, output_attentions=True)
+    with pytest.warns(UserWarning, match="output_attentions=True"):
+        assert not swap_attention(model).swapped
+    assert len(model(torch.ones(1, LENGTH, dtype=torch.long, device=device)).attentions) == 1
+    model.save_pretrained(tmp_path)
+
+
+def test_a_pruned_model_is_restored(device):
+    model, _ = build("llama", device, implementation="sdpa", num_hidden_layers=2)
+    swap_attention(model)
+    del model.layers[0]
+    restore_attention(model)
+    assert model.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize("version", ["4.57.1", "5.3.0.dev0"])
+def test_layers_of_an_older_transformers_are_left_alone(device, monkeypatch, version):
+    model, _ = build("bert", device)
+    monkeypatch.setattr("transformers.__version__", version)
+    with pytest.warns(UserWarning, match=f"needs transformers 5.4 or later, and this is {version}"):
+        assert not swap_attention(model).swapped
+    assert model.config._attn_implementation == "eager"
 
 
 def test_a_model_that_works_on_its_mask_gets_the_dense_one(device):
