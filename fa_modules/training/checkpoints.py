@@ -1,4 +1,4 @@
-"""Checkpoints: Lightning's dictionary, plus our format version and the run's config under "fa_modules"."""
+"""Checkpoints: Lightning's dictionary, plus our format version, the config and the objective under "fa_modules"."""
 
 import re
 from collections.abc import Iterator
@@ -15,13 +15,13 @@ FORMAT_VERSION = 1
 
 
 class CheckpointWriter(TorchCheckpointIO):
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: dict[str, Any], objective: dict[str, str]) -> None:
         super().__init__()
-        self.config = config
+        self.record = {"format_version": FORMAT_VERSION, "config": config, "objective": objective}
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
         with replacing(Path(path)) as file:
-            torch.save({**checkpoint, "fa_modules": {"format_version": FORMAT_VERSION, "config": self.config}}, file)
+            torch.save({**checkpoint, "fa_modules": self.record}, file)
 
 
 def path_for(output_dir: Path, step: int) -> Path:
@@ -78,18 +78,23 @@ def read(path: Path) -> dict[str, Any]:
     return checkpoint
 
 
-def changed_settings(checkpoint: dict[str, Any], config: dict[str, Any], weights: dict[str, torch.Tensor]) -> list[str]:
+def changed_settings(
+    checkpoint: dict[str, Any], config: dict[str, Any], objective: dict[str, str], weights: dict[str, torch.Tensor]
+) -> list[str]:
     """The settings that have changed since the checkpoint was written. Raises if they make it another model."""
-    before, now = dict(_flatten(checkpoint["fa_modules"]["config"])), dict(_flatten(config))
+    record = checkpoint["fa_modules"]
+    before, now = dict(_flatten(record["config"])) | record["objective"], dict(_flatten(config)) | objective
     changes = {
         key: f"{key} was {before[key]!r}, is {now[key]!r}"
         for key in before
         if key in now and before[key] != now[key] and key not in ("ckpt_path", "output_dir")
     }
     # These change what the weights mean without changing their shapes.
-    meaning = {"task._target_", "task.target", "model.text_encoder", "model.heads", "model.head_dim"}
+    meaning = {"task._target_", "model.heads", "model.head_dim", *objective}
+    if _place(before.get("model.text_encoder")) != _place(now.get("model.text_encoder")):
+        meaning.add("model.text_encoder")
     if (before.get("model.pretrained") is None) != (now.get("model.pretrained") is None):
-        meaning.add("model.pretrained")  # it brings the target and the schedule, but its folder may move
+        meaning.add("model.pretrained")  # it brings the architecture, but its folder may move
     if _shapes(checkpoint["state_dict"]) != _shapes(weights) or meaning & changes.keys():
         raise InputError(
             "ckpt_path: the checkpoint holds another model than the config describes. "
@@ -103,6 +108,10 @@ def final_weights(checkpoint: dict[str, Any]) -> dict[str, torch.Tensor]:
     state = checkpoint["state_dict"]
     prefix = "ema." if any(key.startswith("ema.") for key in state) else "network."
     return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+
+
+def _place(name: str | None) -> Path | None:
+    return None if name is None else Path(name).resolve()
 
 
 def _shapes(weights: dict[str, torch.Tensor]) -> dict[str, torch.Size]:

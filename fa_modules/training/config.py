@@ -20,8 +20,10 @@ SECTIONS = {
     "evaluation": ["every_n_steps"],
     "audit": ["every_n_steps"],
 }
+GROUPS = ("attention", "data", "model", "task", "trainer", "optimizer")
 TOP_KEYS = [
-    *("attention", "data", "model", "task", "trainer", "optimizer", *SECTIONS),
+    *GROUPS,
+    *SECTIONS,
     *("seed", "output_dir", "ckpt_path", "gradient_checkpointing", "compile", "matmul_precision"),
 ]
 TEXT_KEYS = ("output_dir", "ckpt_path", "data.root", "data.caption_column", "model.pretrained", "model.text_encoder")
@@ -29,6 +31,7 @@ TEXT_KEYS = ("output_dir", "ckpt_path", "data.root", "data.caption_column", "mod
 EPOCH_KEYS = {
     **dict.fromkeys(("max_epochs", "min_epochs", "limit_train_batches"), "trainer.max_steps"),
     **dict.fromkeys(("val_check_interval", "check_val_every_n_epoch"), "evaluation.every_n_steps"),
+    "overfit_batches": "data=folder on a few images",
     "limit_val_batches": "data.validation_size",
 }
 
@@ -81,6 +84,8 @@ def checked(hydra_config: DictConfig) -> dict[str, Any]:
         raise InputError(f"{key} has no default: add {key}=... to the command")
     as_written: Any = OmegaConf.to_container(hydra_config)
     _check_keys("", as_written, TOP_KEYS)
+    for name in GROUPS:
+        require(isinstance(as_written[name], dict), name, "a group of settings", as_written[name])
     for name, keys in SECTIONS.items():
         _check_keys(f"{name}.", as_written[name], keys)
     if as_written["ckpt_path"] == "last" and "FA_TRAIN_RUN" in str(as_written["output_dir"]):

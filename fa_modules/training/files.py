@@ -8,6 +8,22 @@ from typing import BinaryIO
 
 from fa_modules.training.errors import InputError
 
+_CONFIG_HEADER = b"# The settings of this fa-train run."
+
+
+def write_config(folder: Path, yaml: str) -> None:
+    with replacing(folder / "config.yaml") as file:
+        file.write(_CONFIG_HEADER + b"\n" + yaml.encode())
+
+
+def holds_a_run(folder: Path) -> bool:
+    """A run writes its config before any result. Names alone prove nothing: other trainers use the same ones."""
+    try:
+        with (folder / "config.yaml").open("rb") as file:
+            return _CONFIG_HEADER in file.readline(200)
+    except OSError:
+        return False
+
 
 def walk(top: Path) -> list[Path]:
     """The files at any depth, in a fixed order, without hidden ones and without the samples of our own runs."""
@@ -22,7 +38,7 @@ def walk(top: Path) -> list[Path]:
             folders.clear()
             continue
         seen.add(real)
-        if {"train.log", "config.yaml"} <= set(names):
+        if holds_a_run(Path(parent)):
             folders[:] = set(folders) - {"samples"}
             names = [name for name in names if name != "samples.png"]
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX", "@eaDir")))

@@ -2,6 +2,8 @@
 
 import csv
 import io
+import itertools
+import logging
 import sys
 import time
 from collections.abc import Mapping
@@ -16,6 +18,8 @@ from torch import Tensor
 
 from fa_modules.training.errors import NonFiniteError
 from fa_modules.training.files import replacing
+
+log = logging.getLogger(__name__)
 
 
 class Meter:
@@ -88,13 +92,23 @@ class CsvLog(Logger):
             csv.DictWriter(file, self.columns).writerow(row)
 
     def _rewrite(self, new_columns: list[str]) -> None:
-        text = self.path.read_text(encoding="utf-8") if self.path.exists() else ""
+        try:
+            table = self._table(self.path.read_text(encoding="utf-8-sig") if self.path.exists() else "", new_columns)
+        except (KeyError, TypeError, ValueError, csv.Error):  # a spreadsheet program has saved it in its own way
+            names = (self.path.with_suffix(f".{number}.csv") for number in itertools.count(1))
+            aside = self.path.rename(next(name for name in names if not name.exists()))
+            log.warning(f"{self.path} is no longer as it was written. Its rows are kept in {aside.name}.")
+            table = self._table("", new_columns)
+        with replacing(self.path) as file:
+            file.write(table.encode())
+
+    def _table(self, text: str, new_columns: list[str]) -> str:
         reader = csv.DictReader(text.split("\n")[:-1])  # a killed run may have left half a line
         rows = [row for row in reader if self.columns or 0 < int(row["step"]) <= self.steps_done]
-        self.columns = list(dict.fromkeys([*(reader.fieldnames or []), *new_columns]))
+        columns = list(dict.fromkeys([*(reader.fieldnames or []), *new_columns]))
         table = io.StringIO()
-        writer = csv.DictWriter(table, self.columns)
+        writer = csv.DictWriter(table, columns)
         writer.writeheader()
         writer.writerows(rows)
-        with replacing(self.path) as file:
-            file.write(table.getvalue().encode())
+        self.columns = columns
+        return table.getvalue()

@@ -14,7 +14,7 @@ import hydra
 import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
@@ -26,6 +26,7 @@ from fa_modules.training.audit_callback import AuditCallback
 from fa_modules.training.batches import Batches
 from fa_modules.training.config import checked, compose
 from fa_modules.training.errors import InputError, listing, require
+from fa_modules.training.files import holds_a_run, write_config
 from fa_modules.training.metrics import CsvLog
 from fa_modules.training.optimizer import Optimizer
 from fa_modules.training.seeding import CPU, reseed
@@ -52,13 +53,15 @@ def run(hydra_config: DictConfig) -> Path:
     attention = _call("attention", Attention, **config["attention"])
     task, batches = build_task(config, attention)
     steps_done, changes = _check_checkpoint(resume_from, config, task, output_dir) if resume_from else (0, [])
-    trainer = _build_trainer(config, output_dir, steps_done, _callbacks(config, task, batches, output_dir))
+    trainer = _build_trainer(config, task, output_dir, steps_done, _callbacks(config, task, batches, output_dir))
     with trainer.precision_plugin.forward_context():
         backend = attention.describe(trainer.strategy.root_device)
 
     with _run_log(output_dir, config):
         size = sum(parameter.numel() for parameter in task.network.parameters())
         log.info(f"Model: {type(task.network).__name__}, {size:,} parameters")
+        if objective := task.objective():
+            log.info(f"Objective: {', '.join(f'{name} {value}' for name, value in objective.items())}")
         log.info(f"Data: {len(batches.training_indices):,} examples, and {len(batches.validation_indices)} held out")
         log.info(f"Device: {trainer.world_size} × {trainer.strategy.root_device.type}, {trainer.precision}")
         log.info(f"Attention: {backend}")
@@ -94,14 +97,15 @@ def build_task(config: dict[str, Any], attention: Attention) -> tuple[Task, Batc
 
 
 def _refuse_to_overwrite(output_dir: Path) -> None:
-    """Only an earlier run's results may be replaced. A run writes its log before any of them."""
+    """Only an earlier run's results may be replaced, and its export only by resuming it."""
     taken = [name for name in RESULTS if (output_dir / name).exists()]
-    if taken and not (output_dir / "train.log").exists() and not checkpoints.saved_in(output_dir):
+    if taken and not checkpoints.saved_in(output_dir) and ("export" in taken or not holds_a_run(output_dir)):
         raise InputError(f"output_dir: a run would replace {', '.join(taken)} in {output_dir}. Choose another folder")
 
 
 def _build(group: str, settings: dict[str, Any], *arguments: Any) -> Any:
     """Like Hydra's `instantiate`, but the arguments stay as they are and errors keep their type."""
+    require("_target_" in settings, group, "a _target_ among its keys", list(settings))
     settings = dict(settings)
     return _call(group, hydra.utils.get_object(settings.pop("_target_")), *arguments, **settings)
 
@@ -131,7 +135,7 @@ def _call(group: str, function: Callable[..., Any], /, *arguments: Any, **settin
 
 def _check_checkpoint(path: Path, config: dict[str, Any], task: Task, output_dir: Path) -> tuple[int, list[str]]:
     checkpoint = checkpoints.read(path)
-    changes = checkpoints.changed_settings(checkpoint, config, task.state_dict())
+    changes = checkpoints.changed_settings(checkpoint, config, task.objective(), task.state_dict())
     # A forgotten data= would train on the digits, and then prune the checkpoints of the real run.
     other_data = checkpoint["fa_modules"]["config"]["data"]["_target_"] != config["data"]["_target_"]
     if other_data and checkpoints.saved_in(output_dir):
@@ -160,9 +164,11 @@ def _callbacks(config: dict[str, Any], task: Task, batches: Batches, output_dir:
     return [AuditCallback(lambda _, batch: task.loss(task.network, batch)["loss"], audit_every), supervisor]
 
 
-def _build_trainer(config: dict[str, Any], output_dir: Path, steps_done: int, callbacks: list[Callback]) -> Trainer:
+def _build_trainer(
+    config: dict[str, Any], task: Task, output_dir: Path, steps_done: int, callbacks: list[Callback]
+) -> Trainer:
     settings = hydra.utils.instantiate(config["trainer"], _convert_="all")
-    plugins: list[Any] = [checkpoints.CheckpointWriter(config)]
+    plugins: list[Any] = [checkpoints.CheckpointWriter(config, task.objective())]
     if SLURMEnvironment.detect() and not TorchElasticEnvironment.detect():
         plugins.append(SLURMEnvironment(auto_requeue=False))  # its signal handler would save in the middle of a step
     loggers = [
@@ -187,6 +193,12 @@ def _build_trainer(config: dict[str, Any], output_dir: Path, steps_done: int, ca
     launched = max(int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
     if launched > 1 and isinstance(trainer.strategy, SingleDeviceStrategy):
         raise InputError(f"trainer: {launched} processes were launched, and each would train alone. Add trainer=ddp")
+    unlaunched = isinstance(getattr(trainer.strategy, "cluster_environment", None), LightningEnvironment)
+    if trainer.num_nodes > 1 and unlaunched and "MASTER_PORT" not in os.environ:
+        raise InputError(
+            "trainer.num_nodes: the run would wait for nodes that cannot find it. "
+            "Start it with torchrun or srun, or set MASTER_ADDR, MASTER_PORT and NODE_RANK on each node"
+        )
     return trainer
 
 
@@ -199,9 +211,8 @@ def _run_log(output_dir: Path, config: dict[str, Any]) -> Iterator[None]:
     is_first = rank_zero_only.rank == 0  # type: ignore[attr-defined]
     if is_first:
         try:
-            output_dir.mkdir(parents=True, exist_ok=True)
+            write_config(output_dir, OmegaConf.to_yaml(config))
             handler = logging.FileHandler(output_dir / "train.log", encoding="utf-8")
-            OmegaConf.save(config, output_dir / "config.yaml")
         except OSError as error:
             raise InputError(f"output_dir: cannot write to {output_dir}: {error.strerror}") from error
     logger.setLevel(logging.INFO if is_first else logging.WARNING)

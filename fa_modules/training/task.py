@@ -29,6 +29,10 @@ class Task(lightning.LightningModule):
         """The scalar to minimise under "loss", and any other scalars to log."""
         raise NotImplementedError
 
+    def objective(self) -> dict[str, str]:
+        """What the network learns to predict, wherever that was set. A checkpoint resumes only under the same."""
+        return {}
+
     def preview(self, network: nn.Module, batch_size: int) -> Image.Image | None:
         """A picture of what `network` has learnt, if the task has one. Every rank calls this."""
         return None

@@ -130,6 +130,7 @@ def test_an_unconditional_export_runs_in_the_stock_pipeline_and_can_be_fine_tune
 @pytest.mark.parametrize("encoder", ["letters", "bert"])
 def test_a_text_conditioned_export_loads_part_by_part_and_can_be_fine_tuned(tmp_path, bert, encoder):
     first = run(tmp_path / "first", *UNET, f"model.text_encoder={bert if encoder == 'bert' else encoder}")
+    run(first, *UNET, f"model.text_encoder={f'{bert}/.' if encoder == 'bert' else encoder}", "ckpt_path=last")
     assert_holds_the_average(diffusers.UNet2DConditionModel.from_pretrained(first / "export", subfolder="unet"), first)
     again = run(tmp_path / "again", f"model.pretrained={first}/export", "optimizer.lr=0", "trainer.max_steps=1")
     assert metrics(again)[-1]["validation/loss"] == pytest.approx(metrics(first)[-1]["validation/loss"], rel=1e-5)
@@ -166,6 +167,59 @@ def test_stable_diffusion_is_fine_tuned_on_latents_and_exported_whole(tmp_path, 
     assert torch.equal(tuned.scheduler.betas, original.scheduler.betas)
     assert tuned.scheduler.config.prediction_type == "v_prediction"
     assert tuned("one", num_inference_steps=2, output_type="np").images.shape == (1, 8, 8, 3)
+
+
+def save_ddpm(folder, scheduler, **settings):
+    levels = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",), "block_out_channels": (8,)}
+    unet = diffusers.UNet2DModel(8, in_channels=1, out_channels=1, norm_num_groups=4, **levels, **settings)
+    diffusers.DDPMPipeline(unet, scheduler).save_pretrained(folder)
+    return f"model.pretrained={folder}"
+
+
+@pytest.mark.parametrize(
+    ("settings", "described"),
+    [
+        ({"beta_schedule": "sigmoid"}, "sigmoid from 0.0001 to 0.02 in 1000 steps"),
+        ({"rescale_betas_zero_snr": True}, "linear from 0.0001 to 0.02 in 1000 steps to zero SNR"),
+        ({"num_train_timesteps": 20, "trained_betas": [0.25] * 20}, "listed betas that sum to 5 in 20 steps"),
+    ],
+)
+def test_a_pretrained_schedule_is_trained_and_sampled_as_it_is(tmp_path, settings, described):
+    """Also when only the UNet's folder is named."""
+    scheduler = diffusers.DDPMScheduler(prediction_type="v_prediction", **settings)
+    task = task_for(save_ddpm(tmp_path, scheduler) + "/unet")
+    assert task.objective() == {"target": "v", "schedule": described}
+    for ours in (task.target.scheduler, task.target.sampler()):
+        assert torch.equal(ours.alphas_cumprod, scheduler.alphas_cumprod)
+
+
+def test_a_unet_alone_says_what_is_assumed(tmp_path, caplog):
+    save_ddpm(tmp_path, diffusers.DDPMScheduler())
+    task = task_for(f"model.pretrained={(tmp_path / 'unet').rename(tmp_path / 'alone')}")
+    assert task.objective() == {"target": "noise", "schedule": "linear from 0.0001 to 0.02 in 1000 steps"}
+    assert "has no scheduler" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "embedding", "got"),
+    [
+        ("EDMEulerScheduler", "positional", "EDMEulerScheduler"),
+        ("CMStochasticIterativeScheduler", "positional", "CMStochasticIterativeScheduler"),
+        ("DDPMScheduler", "fourier", "fourier embedding"),
+    ],
+)
+def test_another_kind_of_diffusion_is_refused(tmp_path, scheduler, embedding, got):
+    with pytest.raises(InputError, match=f"model.pretrained: expected .* got '{got}'"):
+        task_for(save_ddpm(tmp_path, getattr(diffusers, scheduler)(), time_embedding_type=embedding))
+
+
+def test_a_pretrained_model_may_move_but_not_change_what_it_predicts(tmp_path):
+    folder = run(tmp_path / "run", save_ddpm(tmp_path / "first", diffusers.DDPMScheduler()))
+    for change, settings in {"target": {"prediction_type": "v_prediction"}, "schedule": {"beta_end": 0.01}}.items():
+        with pytest.raises(InputError, match=f"(?s)another model.*{change} was"):
+            run(folder, save_ddpm(tmp_path / change, diffusers.DDPMScheduler(**settings)), "ckpt_path=last")
+    run(folder, f"model.pretrained={(tmp_path / 'first').rename(tmp_path / 'moved')}", "ckpt_path=last")
+    assert "Objective: target noise, schedule linear" in (folder / "train.log").read_text()
 
 
 def test_a_model_that_cannot_be_fine_tuned_is_refused(tmp_path):

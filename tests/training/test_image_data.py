@@ -242,6 +242,14 @@ def test_a_folder_smaller_than_a_batch_trains_and_resumes_with_its_run_inside(ro
     assert (root / inside / "train.log").read_text().count("Data: 2 examples") == 2
 
 
+def test_the_samples_folder_of_another_program_is_read(root):
+    (root / "samples").mkdir()
+    (root / "a.png").rename(root / "samples" / "a.png")
+    for name in ("config.yaml", "train.log"):
+        write(root / name, "mine")
+    assert len(load(root)) == 2
+
+
 IMAGES = b"\0\0\x08\x03" + struct.pack(">3I", 2, 2, 2) + bytes([0, 255, 0, 255, 255, 255, 0, 0])
 LABELS = b"\0\0\x08\x01" + struct.pack(">I", 2) + bytes([9, 1])
 

@@ -9,6 +9,7 @@ from PIL import Image
 from torch.utils.data import TensorDataset
 
 from fa_modules.training.batches import Batches, BatchStream
+from fa_modules.training.checkpoints import path_for
 from fa_modules.training.errors import InputError, NonFiniteError
 from tests.training.runs import DIT, SHORT, UNET, assert_same_state, checkpoint, finish, losses, probe, run, start
 
@@ -163,6 +164,21 @@ def test_a_checkpoint_of_another_model_is_refused_with_the_difference(unbroken, 
         run(tmp_path, *FIVE_STEPS, f"ckpt_path={unbroken}", change)
 
 
+def test_a_setting_may_be_spelled_out_at_a_resume(unbroken, tmp_path):
+    assert_same_state(run(tmp_path, *FIVE_STEPS, f"ckpt_path={path_for(unbroken, 4)}", "task.target=v"), unbroken)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "separator", "steps"), [("utf-8-sig", ",", [1, 2, 3]), ("utf-8", ";", [3]), ("utf-16", "\t", [3])]
+)
+def test_metrics_that_a_spreadsheet_has_saved_are_kept(tmp_path, encoding, separator, steps):
+    table = run(tmp_path, *DIT) / "metrics.csv"
+    table.write_text(table.read_text().replace(",", separator), encoding=encoding)
+    as_saved = table.read_bytes()
+    assert list(losses(run(tmp_path, *DIT, "trainer.max_steps=3", "ckpt_path=last"))) == steps
+    assert [path.read_bytes() for path in tmp_path.glob("metrics.*.csv")] == [as_saved] * (steps == [3])
+
+
 def test_files_that_are_not_our_checkpoints_are_named(unbroken, tmp_path):
     newer = checkpoint(unbroken)
     newer["fa_modules"]["format_version"] = 99
@@ -181,6 +197,7 @@ def test_a_checkpoint_of_format_1_still_resumes(tmp_path):
     """The file is never made again: it stands for the checkpoints that users have."""
     stored = torch.load(FORMAT_1, weights_only=True)
     assert (stored["fa_modules"]["format_version"], stored["global_step"]) == (1, 2)
+    assert stored["fa_modules"]["objective"] == {"target": "v", "schedule": "squaredcos_cap_v2 in 1000 steps"}
     run(tmp_path, *FORMAT_1_SETTINGS, "trainer.max_steps=3", "optimizer.lr=0", f"ckpt_path={FORMAT_1}")
     resumed = checkpoint(tmp_path)
     assert resumed["optimizer_states"][0]["state"][0]["step"] == 3

@@ -1,5 +1,6 @@
 """What a run does and leaves, under each model and setting."""
 
+import shutil
 import sys
 
 import pytest
@@ -161,8 +162,11 @@ def test_every_config_composes(path):
         ("attention=sdpa attention.precision=fp32", "attention.precision: .* Choose attention=flash"),
         ("+max_steps=3", "max_steps: is no setting. Expected one of .*trainer"),
         ("+ema.decya=0.9", "ema.decya: is no setting. Expected one of decay"),
+        ("~model._target_", "model: expected a _target_"),
         ("~seed", "seed: cannot be removed"),
         ("ema=null", "ema: expected the keys decay, got None"),
+        ("optimizer=null", "optimizer: expected a group of settings, got None"),
+        ("+trainer.overfit_batches=1", "trainer.overfit_batches: .* Use data=folder"),
         ("+data.colour=true", "data.colour: is no setting of digits, which has image_size, channels"),
         ("~data.batch_size", "data.batch_size: expected a whole number"),
         ("+trainer.max_epochs=3", "trainer.max_epochs: .* Use trainer.max_steps"),
@@ -227,9 +231,22 @@ def test_overrides_in_one_string_are_refused():
 def test_a_run_replaces_none_of_the_users_files(tmp_path, name):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text("mine")
+    (tmp_path / "train.log").touch()  # as the shell does for `> train.log`
     with pytest.raises(InputError, match="output_dir: a run would replace"):
         run(tmp_path, *UNET)
-    assert (tmp_path / name).read_text() == "mine" and len(list(tmp_path.iterdir())) == 1
+    assert (tmp_path / name).read_text() == "mine" and len(list(tmp_path.iterdir())) == 2
+
+
+def test_an_export_outlives_its_checkpoints(tmp_path):
+    shutil.rmtree(run(tmp_path, *UNET) / "checkpoints")
+    with pytest.raises(InputError, match=r"output_dir: a run would replace .*export"):
+        run(tmp_path, *UNET)
+
+
+def test_several_nodes_need_a_way_to_meet(tmp_path, monkeypatch):
+    monkeypatch.delenv("MASTER_PORT", raising=False)
+    with pytest.raises(InputError, match=r"trainer.num_nodes: .* torchrun or srun"):
+        run(tmp_path, *DIT, "trainer.num_nodes=2")
 
 
 @pytest.mark.parametrize("variable", ["WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])

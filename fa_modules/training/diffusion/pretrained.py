@@ -1,5 +1,7 @@
 """A diffusers checkpoint to fine-tune: a UNet alone, a DDPM pipeline, or Stable Diffusion 1 or 2."""
 
+import logging
+from pathlib import Path
 from typing import Any
 
 from diffusers import DDPMScheduler, DiffusionPipeline, UNet2DConditionModel, UNet2DModel
@@ -11,10 +13,12 @@ from fa_modules.training.errors import InputError, require
 
 EXPECTED = "a UNet2DModel, a DDPM or Stable Diffusion 1 or 2 pipeline, or an export of this trainer"
 
+log = logging.getLogger(__name__)
+
 
 def load_pretrained(name: str, data: CaptionedImages) -> DiffusionModel:
     try:
-        model = _load(name, data.image_size)
+        model = _load(_whole_checkpoint(name), data.image_size)
     except OSError as error:
         raise InputError(f"model.pretrained: cannot load {name!r}: {error}") from error
     unet: Any = model.network.train()
@@ -24,8 +28,16 @@ def load_pretrained(name: str, data: CaptionedImages) -> DiffusionModel:
     require(data.image_size % factor == 0, "data.image_size", f"a multiple of {factor} for {name}", data.image_size)
     plain = unet.config.in_channels == unet.config.out_channels and unet.class_embedding is None
     require(plain, "model.pretrained", "a UNet with no class labels and as many channels out as in", name)
+    embedding = unet.config.time_embedding_type  # a Fourier one takes the log of a noise level, and so of our step 0
+    require(embedding != "fourier", "model.pretrained", "a UNet that takes whole timesteps", f"{embedding} embedding")
     unet.register_to_config(sample_size=model.sample_shape[-1])
     return model
+
+
+def _whole_checkpoint(name: str) -> str:
+    """A pipeline's `unet/` stands for the pipeline, where its schedule and text encoder are."""
+    folder = Path(name).absolute()
+    return str(folder.parent) if folder.name == "unet" and (folder.parent / "scheduler").is_dir() else name
 
 
 def _load(name: str, image_size: int) -> DiffusionModel:
@@ -49,8 +61,17 @@ def _load(name: str, image_size: int) -> DiffusionModel:
         (unet.config.in_channels, image_size, image_size),
         FINE_TUNING_LR,
         None if unet_class is UNet2DModel else _text_encoder(name, unet),
-        scheduler_config=_config(DDPMScheduler, name, ["scheduler", None])[0] or {"prediction_type": "epsilon"},
+        scheduler_config=_schedule(name),
     )
+
+
+def _schedule(name: str) -> dict[str, Any]:
+    schedule = _config(DDPMScheduler, name, ["scheduler", None])[0]
+    if schedule is None:
+        log.warning(
+            f"{name} has no scheduler. Assuming DDPM's linear one, and noise unless task.target says otherwise."
+        )
+    return schedule or {"beta_schedule": "linear"}
 
 
 def _stable_diffusion(name: str, image_size: int) -> DiffusionModel:

@@ -61,6 +61,9 @@ class Diffusion(Task):
         else:
             log.warning("The model reads captions, but the data has none: it will learn without them.")
 
+    def objective(self) -> dict[str, str]:
+        return {"target": self.target.name, "schedule": self.target.describe_schedule()}
+
     def loss(self, network: nn.Module, batch: Any) -> dict[str, Tensor]:
         pixels, captions = batch
         noisy, timesteps, target = self.target.corrupt(self.model.encode(pixels))
