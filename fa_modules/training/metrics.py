@@ -103,7 +103,8 @@ class CsvLog(Logger):
             file.write(table.encode())
 
     def _table(self, text: str, new_columns: list[str]) -> str:
-        reader = csv.DictReader(text.split("\n")[:-1])  # a killed run may have left half a line
+        lines = text.split("\n")
+        reader = csv.DictReader(lines if "," in lines[-1] else lines[:-1])  # a killed run may have left half a step
         rows = [row for row in reader if self.columns or 0 < int(row["step"]) <= self.steps_done]
         columns = list(dict.fromkeys([*(reader.fieldnames or []), *new_columns]))
         table = io.StringIO()

@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 from fa_modules.training.batches import Batches, BatchStream
 from fa_modules.training.checkpoints import path_for
 from fa_modules.training.errors import InputError, NonFiniteError
+from fa_modules.training.metrics import CsvLog
 from tests.training.runs import DIT, SHORT, UNET, assert_same_state, checkpoint, finish, losses, probe, run, start
 
 pytestmark = pytest.mark.filterwarnings("ignore::fa_modules.FallbackWarning")
@@ -177,6 +178,13 @@ def test_metrics_that_a_spreadsheet_has_saved_are_kept(tmp_path, encoding, separ
     as_saved = table.read_bytes()
     assert list(losses(run(tmp_path, *DIT, "trainer.max_steps=3", "ckpt_path=last"))) == steps
     assert [path.read_bytes() for path in tmp_path.glob("metrics.*.csv")] == [as_saved] * (steps == [3])
+
+
+@pytest.mark.parametrize("ending", ["", "\n", "\n2", "\n21,0."])  # an editor's, ours, and those of a killed run
+def test_only_the_rows_up_to_the_checkpoint_are_kept(tmp_path, ending):
+    (tmp_path / "metrics.csv").write_text("step,train/loss\n20,0.5" + ending)
+    CsvLog(tmp_path / "metrics.csv", steps_done=20).log_metrics({"train/loss": 0.25}, 21)
+    assert losses(tmp_path) == {20: 0.5, 21: 0.25}
 
 
 def test_files_that_are_not_our_checkpoints_are_named(unbroken, tmp_path):
