@@ -6,8 +6,9 @@ from fa_modules.dispatch import FallbackWarning
 from fa_modules.explanation import Explanation
 from fa_modules.flash.usage import PrecisionUsage, track_precision
 from fa_modules.functional import attention, explain, varlen_attention
-from fa_modules.integrations.report import LayerReport, SwapReport
+from fa_modules.integrations.report import AttentionUsage, LayerReport, LayerUsage, SwapReport
 from fa_modules.integrations.swap import restore_attention, swap_attention
+from fa_modules.integrations.tracking import track_attention
 from fa_modules.msa import (
     MSAColumnAttention,
     MSAColumnGlobalAttention,
@@ -20,12 +21,14 @@ from fa_modules.sdpa import scaled_dot_product_attention
 from fa_modules.weights import attention_weights
 
 __all__ = [
+    "AttentionUsage",
     "AuditReport",
     "CrossAttention",
     "Explanation",
     "FallbackWarning",
     "LayerAudit",
     "LayerReport",
+    "LayerUsage",
     "MSAColumnAttention",
     "MSAColumnGlobalAttention",
     "MSARowAttentionWithPairBias",
@@ -42,6 +45,7 @@ __all__ = [
     "restore_attention",
     "scaled_dot_product_attention",
     "swap_attention",
+    "track_attention",
     "track_precision",
     "varlen_attention",
 ]

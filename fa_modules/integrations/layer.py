@@ -10,8 +10,9 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, ClassVar, TypeVar, cast
 
-import torch
 from torch import nn
+
+from fa_modules.modes import is_compiling, run_while_compiling
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -28,6 +29,8 @@ class Swapped(nn.Module):
     stock_class: ClassVar[type[nn.Module]]
     mixin: ClassVar[type["Swapped"]]
     is_attention: ClassVar[bool] = True  # false for a container that is swapped only to reach the layers in it
+    is_certain: ClassVar[bool] = True  # false if the layer's own code decides whether attention is called
+    replaces_children: ClassVar[bool] = False  # true if the attention modules inside the layer are no longer called
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [super().extra_repr(), f"fa_modules={self.attention_options}"]))
@@ -37,12 +40,31 @@ class Swapped(nn.Module):
         return _blank_layer, (self.stock_class, self.mixin), self.__getstate__()
 
     def report_stock_call(self, reason: str) -> None:
-        """Say that this call missed our attention: an error under `backend="flash"`, else a warning."""
-        message = f"A swapped {self.stock_class.__name__} ran without fa_modules' attention: {reason}"
-        if self.attention_options["backend"] not in ("auto", "reference"):
-            raise RuntimeError(message)
-        if not torch.compiler.is_compiling():
-            warnings.warn(message, stacklevel=2)
+        report_stock_call(self, reason, self.attention_options["backend"])
+
+
+stock_call_listeners: list[Callable[[nn.Module, str], None]] = []  # one for each open `track_attention`
+
+
+def report_stock_call(module: nn.Module, reason: str, backend: str = "auto") -> None:
+    """Say that this call misses our attention: an error if `backend` demands the kernels, else a warning."""
+    record_stock_call(module, reason)
+    message = f"A swapped {type(module).__name__} ran without fa_modules' attention: {reason}"
+    if backend not in ("auto", "reference"):
+        raise RuntimeError(message)
+    _warn(message)
+
+
+def record_stock_call(module: nn.Module, reason: str) -> None:
+    """Tell `track_attention` alone, where a warning would be noise."""
+    if not is_compiling():
+        for listener in tuple(stock_call_listeners):
+            listener(module, reason)
+
+
+@run_while_compiling
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=3)
 
 
 def swap_layer(layer: nn.Module, mixin: type[Swapped], options: dict[str, Any]) -> None:

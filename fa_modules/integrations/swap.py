@@ -36,7 +36,7 @@ def swap_attention(
     The report lists the layers swapped, and those left alone with the reason. Any left alone also raise a warning.
     """
     options = check_settings(precision, backend, deterministic)
-    modules = dict(_named_modules(model))
+    modules = named_modules(model)
     choices = {name: _choose(module) for name, module in modules.items()}
     swapped, skipped = [], []
     for name, module in modules.items():
@@ -66,7 +66,7 @@ def swap_attention(
 
 def restore_attention(model: Any) -> None:
     """Undo `swap_attention`, in place. A model that was never swapped stays as it is."""
-    modules = dict(_named_modules(model))
+    modules = named_modules(model)
     for name, module in modules.items():
         if isinstance(module, Swapped) and (reason := why_fixed(module)):
             raise RuntimeError(
@@ -80,13 +80,25 @@ def restore_attention(model: Any) -> None:
             module.attention_options = vars(module).pop("_options_before_swap")
 
 
-def _named_modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
+def named_modules(model: Any) -> dict[str, nn.Module]:
     if not isinstance(model, nn.Module):
         components = getattr(model, "components", None)
         if not isinstance(components, Mapping):
             raise TypeError(f"model: expected a torch.nn.Module or a diffusers pipeline, got {type(model).__name__}")
         model = nn.ModuleDict({name: part for name, part in components.items() if isinstance(part, nn.Module)})
-    return model.named_modules()
+    return dict(model.named_modules())
+
+
+def unswapped_layers(modules: dict[str, nn.Module]) -> dict[str, str]:
+    """The attention layers that are not swapped now, each with the reason."""
+    reasons = {}
+    for name, module in modules.items():
+        choice = None if isinstance(module, Swapped) else _choose(module)
+        if isinstance(choice, str):
+            reasons[name] = choice
+        elif choice is not None and choice.is_attention:
+            reasons[name] = "it is not swapped"
+    return reasons
 
 
 def _libraries(module: nn.Module) -> list[str]:
