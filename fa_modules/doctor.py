@@ -13,7 +13,7 @@ import fa_modules
 from fa_modules.bench.contenders import DTYPES, options_of, ours
 from fa_modules.bench.layers import errors_against_float64
 from fa_modules.bench.workloads import Workload, make_problem
-from fa_modules.machine import describe_machine
+from fa_modules.reporting.machine import describe_machine
 
 
 class Check(NamedTuple):

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from fa_modules.checks import check_tensor
-from fa_modules.values import checked_mask
+from fa_modules.core.checks import check_tensor
+from fa_modules.core.value_checks import checked_mask
 
 
 class Padding:

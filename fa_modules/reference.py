@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fa_modules.kernels.problem import UNBOUNDED, Inputs, Options
-from fa_modules.modes import is_free_to_read, without_autocast
+from fa_modules.core.problem import UNBOUNDED, Inputs, Options
+from fa_modules.core.torch_internals import is_free_to_read, without_autocast
 
 
 class Rows(NamedTuple):

@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from . import passes, routines
+from fa_modules.core.problem import Arithmetic, Inputs, Options
+
 from .hardware import gpu_of, interpreting, widest_split
+from .host import entry_points, families
+from .host.readback import cast_inputs as cast_inputs
+from .host.readback import largest_finite, lse_gradient
+from .host.readback import split_heads as split_heads
 from .plan import Plan
-from .problem import Arithmetic, Inputs, Options
-from .readback import cast_inputs as cast_inputs
-from .readback import largest_finite, lse_gradient
-from .readback import split_heads as split_heads
 from .runtime.program import run
 from .runtime.script import Script
 
@@ -37,25 +38,25 @@ def unsupported(device: torch.device, qk_dim: int, v_dim: int, arithmetic: Arith
 def describe(inputs: Inputs, options: Options) -> tuple[str, str]:
     """The kernel families of the forward and of the backward pass."""
     plan = Plan(Script(inputs.q.device), inputs, options)
-    ahead, back = (passes.hopper_tile(kind, plan, inputs) for kind in ("forward", "backward"))
+    ahead, back = (families.hopper_tile(kind, plan, inputs) for kind in ("forward", "backward"))
     return "portable" if ahead is None else "hopper", "portable" if back is None else "hopper"
 
 
 def empty_forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None, Tensor]:
     """What `forward` returns, uninitialised, for fake and meta tensors."""
-    results = routines.forward_results(inputs, options)
+    results = entry_points.forward_results(inputs, options)
     out, saved, *lse = (torch.empty(shape, dtype=dtype, device=inputs.q.device) for shape, dtype in results)
     return out, lse[0] if lse else None, saved
 
 
 def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None, Tensor]:
     """The output, the log-sum-exp if it was asked for, and what the derivatives need."""
-    out, saved, *lse = run(routines.FORWARD, inputs, options)
+    out, saved, *lse = run(entry_points.FORWARD, inputs, options)
     return out, lse[0] if lse else None, saved
 
 
 def _summed(grad: Tensor, like: Tensor) -> Tensor:
-    """See `passes.backward`."""
+    """See `families.backward`."""
     return grad if grad.ndim == like.ndim else grad.sum((0, -2)).to(like.dtype)
 
 
@@ -72,7 +73,7 @@ def backward(
     bias = inputs.bias if bias_grad else None
     lse = lse_gradient(inputs, options, saved, grad_lse) if options.return_lse else (None, None)
     sums = None if bias is None else torch.zeros(bias.shape, dtype=torch.float32, device=bias.device)
-    grad_q, grad_k, grad_v = run(routines.BACKWARD, (*inputs, out, saved, grad_out, *lse, sums), options)
+    grad_q, grad_k, grad_v = run(entry_points.BACKWARD, (*inputs, out, saved, grad_out, *lse, sums), options)
     grad_bias = None if sums is None else sums.to(bias)
     return grad_q, _summed(grad_k, inputs.k), _summed(grad_v, inputs.v), grad_bias
 
@@ -98,11 +99,11 @@ def tangent(
     if inputs.bias is not None:
         peak = inputs.q.new_zeros((), dtype=torch.float32) if bias_dot is None else largest_finite(bias_dot, ())
     dots = map(or_zeros, (q_dot, k_dot, v_dot, bias_dot), inputs[:4])
-    out_dot, lse_dot = run(routines.TANGENT, (*inputs, out, saved, *dots, peak), options)
+    out_dot, lse_dot = run(entry_points.TANGENT, (*inputs, out, saved, *dots, peak), options)
     return out_dot, lse_dot
 
 
 def dropout_keep(inputs: Inputs, options: Options, q_start: int, q_stop: int) -> Tensor:
     """The dropout mask of some queries, as bool `[*batch, heads, q_stop - q_start, k_len]`."""
-    (keep,) = run(routines.DROPOUT_MASK, inputs, (options, q_start, q_stop - q_start))
+    (keep,) = run(entry_points.DROPOUT_MASK, inputs, (options, q_start, q_stop - q_start))
     return keep.view(torch.bool)

@@ -4,9 +4,10 @@ import math
 
 import torch
 
+from fa_modules.core.problem import UNBOUNDED, Inputs, Options
+
 from .arguments import ALIGNMENT, Sizes, Variant, ceil_div, channels, extent
 from .hardware import gpu_of
-from .problem import UNBOUNDED, Inputs, Options
 from .runtime.script import Script
 
 SPARE_SEGMENTS = 2  # that a packed call has beside those it names, for the tokens outside the offsets

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 import fa_modules
-from fa_modules.tables import format_table
+from fa_modules.reporting.markdown import format_table
 from scripts.device import DEVICE
 from tests.support.oracle import exact_attention, relative_error
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fa_modules
-from fa_modules import chunked
+from fa_modules.backends import chunked
 from tests.support.oracle import exact_attention, exact_scores, relative_error
 from tests.support.promises import differentiate
 

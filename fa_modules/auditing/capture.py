@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils import checkpoint
 
-from fa_modules import observers
-from fa_modules.dispatch import Plan
-from fa_modules.kernels.problem import Inputs
+from fa_modules.backends.dispatch import Plan
+from fa_modules.core.problem import Inputs
+from fa_modules.functional import observers
 
 
 class CapturedCall(NamedTuple):

@@ -7,16 +7,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fa_modules import fallback, reference
-from fa_modules.accuracy import relative_error
+from fa_modules import reference
 from fa_modules.auditing.capture import CapturedCall
 from fa_modules.auditing.report import LayerAudit
-from fa_modules.chunked import block_scores, count_scores, cut
-from fa_modules.explanation import describe
-from fa_modules.flash.usage import track_precision
-from fa_modules.functional import ROUTES
-from fa_modules.kernels.problem import Inputs, Options
-from fa_modules.modes import without_autocast
+from fa_modules.backends import fallback
+from fa_modules.backends.chunked import block_scores, count_scores, cut
+from fa_modules.backends.explanation import describe
+from fa_modules.backends.flash.usage import track_precision
+from fa_modules.core.problem import Inputs, Options
+from fa_modules.core.torch_internals import without_autocast
+from fa_modules.functional.interface import ROUTES
+from fa_modules.reporting.accuracy import relative_error
 
 LIMIT, BF16_LIMIT = 5e-3, 3e-2  # what "auto" promises; and about the same in the roundings of bf16
 PYTORCH_FACTOR = 4  # an error within this multiple of plain fp32's is the problem's own, not the kernels'

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from fa_modules.tables import format_table
+from fa_modules.reporting.markdown import format_table
 
 RESULTS = ("out", "dq", "dk", "dv")
 DAMAGED = 0.05  # an error that nobody would accept

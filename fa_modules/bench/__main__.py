@@ -19,7 +19,7 @@ from fa_modules.bench import report, schedule, summary
 from fa_modules.bench.contenders import installed_contenders
 from fa_modules.bench.workers import InProcess, Worker
 from fa_modules.bench.workloads import BUILT_IN, load_workloads
-from fa_modules.machine import describe_machine
+from fa_modules.reporting.machine import describe_machine
 
 FORMAT = 1  # of results.json
 GPU_BYTES_PER_WORKER = 5 * 2**30

@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fa_modules
-from fa_modules import fallback
-from fa_modules.accuracy import relative_error
+from fa_modules.backends import fallback
 from fa_modules.bench import meters, peers
 from fa_modules.bench.contenders import DTYPES, Contender
 from fa_modules.bench.workloads import Problem, Workload, make_problem
-from fa_modules.kernels.problem import Inputs, Options
+from fa_modules.core.problem import Inputs, Options
+from fa_modules.reporting.accuracy import relative_error
 
 TINY_CALL = Workload("tiny-call", "dense", batch=1, heads=4, q_len=128, k_len=128, head_dim=64)
 JVP = Workload("jvp", "dense", batch=4, heads=10, q_len=4096, k_len=4096, head_dim=64)

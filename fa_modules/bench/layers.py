@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa_modules.accuracy import relative_error
 from fa_modules.bench import meters, peers
 from fa_modules.bench.contenders import DTYPES, TOLERANCES, Contender
 from fa_modules.bench.workloads import Problem, Workload, make_problem
+from fa_modules.reporting.accuracy import relative_error
 
 HEAD = slice(-1, None)  # the one that is checked
 

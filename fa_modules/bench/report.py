@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fa_modules.bench import summary
 from fa_modules.bench.summary import Row, measured
-from fa_modules.tables import format_table
+from fa_modules.reporting.markdown import format_table
 
 PANELS = {"bf16 inputs": ["ours-bf16"], "fp32 inputs": ["ours-auto", "ours-fp32"]}
 

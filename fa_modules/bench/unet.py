@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fa_modules
-from fa_modules.accuracy import relative_error
 from fa_modules.bench import meters
 from fa_modules.bench.workloads import Workload
+from fa_modules.reporting.accuracy import relative_error
 
 BATCH, TEXT_LENGTH = 8, 77
 SD15 = {"sample_size": 64, "cross_attention_dim": 768}  # the rest is diffusers' default

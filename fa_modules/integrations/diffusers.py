@@ -13,7 +13,7 @@ from diffusers.models.transformers.pixart_transformer_2d import PixArtTransforme
 from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
 from torch import Tensor, nn
 
-from fa_modules.checks import check_settings
+from fa_modules.core.checks import check_settings
 from fa_modules.functional import attention
 from fa_modules.integrations.layer import Swapped
 from fa_modules.integrations.masks import mask_arguments

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, TypeVar, cast
 
 from torch import nn
 
-from fa_modules.modes import is_compiling, run_while_compiling
+from fa_modules.core.torch_internals import is_compiling, run_while_compiling
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

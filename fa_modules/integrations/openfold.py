@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from fa_modules import msa
-from fa_modules.block_base import AttentionBlock
+from fa_modules.blocks import msa
+from fa_modules.blocks.base import AttentionBlock
 from fa_modules.integrations.layer import Swapped
 
 

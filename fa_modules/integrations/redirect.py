@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fa_modules.functional import attention
+from fa_modules.functional.sdpa import laid_out_like, scaled_dot_product_attention
 from fa_modules.integrations.layer import Swapped
 from fa_modules.integrations.masks import mask_arguments
 from fa_modules.integrations.survey import names_used
-from fa_modules.sdpa import laid_out_like, scaled_dot_product_attention
 
 FUSED_ATTENTION = {"scaled_dot_product_attention", "dispatch_attention_fn"}  # PyTorch's, and diffusers' way to it
 # Looked up once, because a mode sees every operation of the layer. The first is the builtin, whoever patches `F`.

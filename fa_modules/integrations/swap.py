@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from fa_modules.checks import check_settings
+from fa_modules.core.checks import check_settings
 from fa_modules.integrations.layer import Swapped, restore_layer, swap_layer, why_fixed
 from fa_modules.integrations.report import LayerReport, SwapReport
 from fa_modules.integrations.survey import names_used

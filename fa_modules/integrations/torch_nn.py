@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fa_modules.functional import attention
+from fa_modules.functional.maps import attention_weights
 from fa_modules.integrations.layer import Swapped
 from fa_modules.integrations.masks import mask_arguments
-from fa_modules.weights import attention_weights
 
 
 class MultiheadAttention(Swapped, nn.MultiheadAttention):

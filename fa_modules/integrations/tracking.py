@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fa_modules import observers
+from fa_modules.functional import observers
 from fa_modules.integrations.layer import stock_call_listeners
 from fa_modules.integrations.report import AttentionUsage
 from fa_modules.integrations.swap import named_modules, unswapped_layers

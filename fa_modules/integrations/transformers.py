@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from fa_modules.functional import attention
+from fa_modules.functional.maps import attention_weights
 from fa_modules.integrations.layer import Swapped, cached
 from fa_modules.integrations.masks import mask_arguments
 from fa_modules.integrations.survey import names_used
 from fa_modules.integrations.versions import why_too_old
-from fa_modules.weights import attention_weights
 
 if _reason := why_too_old("transformers"):
     raise ImportError(_reason)

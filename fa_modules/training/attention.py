@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fa_modules import explain, swap_attention
-from fa_modules.checks import check_settings
+from fa_modules.core.checks import check_settings
 from fa_modules.training.errors import InputError
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from ..arguments import Call
 from ..parts.dropout import drop, dropout_key
+from ..parts.scales import Gradient, gradient_units, product_unit
 from ..parts.scores import in_window, load_bias, logit_rate, to_logits, weigh
 from ..parts.sequences import Site, later_site, read_size, read_sizes, runs_here, site_of, visible_in_tile
-from ..parts.units import Gradient, gradient_units, product_unit
 from . import tiles
 from .blocks import (
     descriptors,

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from fa_modules.core.problem import Inputs
+
 from ..arguments import ceil_div
 from ..plan import Plan
-from ..problem import Inputs
 from . import tiles
 from .tiles import Pass
 

@@ -6,9 +6,9 @@ from ..arguments import Call
 from ..parts.dropout import drop, dropout_key
 from ..parts.residual import residual_of
 from ..parts.rows import store_softmax
+from ..parts.scales import keep_rate, normalise, product_unit, unit_of, validity
 from ..parts.scores import finite_peak, hide, logit_rate, to_logits, weigh
 from ..parts.sequences import Site, Walk, on_edge, visible, visit_start, walk
-from ..parts.units import keep_rate, normalise, product_unit, unit_of, validity
 from . import tiles
 from .blocks import (
     as_operands,

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ..arguments import ALIGNMENT, Call, Channels, Variant, View, ceil_div, next_power_of_two, one_chunk
-from ..parts.units import Gradient
+from ..parts.scales import Gradient
 from ..plan import Plan
-from ..portable import launch as portable
-from ..portable.around import NOTE_EXTRA, SumLayout
+from ..portable import family as portable
+from ..portable.pre_and_post import NOTE_EXTRA, SumLayout
 from ..runtime.buffers import Buffer
 from . import balance
 from .backward.kernel import hopper_backward

@@ -8,7 +8,7 @@ import torch
 
 from ..arguments import Channels, ceil_div, next_power_of_two
 from ..plan import Plan
-from ..portable.around import SumLayout
+from ..portable.pre_and_post import SumLayout
 from ..runtime.buffers import Buffer
 
 _LEAST_CHUNK = 16

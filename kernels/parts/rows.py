@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from ..arguments import Call
+from .scales import LN_2, validity
 from .sequences import Site, tile_slots
-from .units import LN_2, validity
 
 ROW_STEP = tl.constexpr(4)
 ROW_SLACK = tl.constexpr(256)

@@ -8,8 +8,8 @@ import triton.language as tl
 
 from ..arguments import Call, View
 from .operands import matrix_at, row_stride
+from .scales import LOG2_E
 from .sequences import Site
-from .units import LOG2_E
 
 
 @triton.jit

@@ -8,9 +8,9 @@ import triton.language as tl
 from ..arguments import Call
 from ..parts.dropout import drop, dropout_key
 from ..parts.rows import load_softmax, row_offset
+from ..parts.scales import Gradient, gradient_units, product_unit
 from ..parts.scores import hide, load_bias, logit_rate, to_logits, weigh
 from ..parts.sequences import Site, last_segment, later_site, read_size, read_sizes, runs_here, site_of, visible_in_tile
-from ..parts.units import Gradient, gradient_units, product_unit
 from .blocks import contract, load_block
 
 

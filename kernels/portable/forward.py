@@ -7,9 +7,9 @@ from ..arguments import Call
 from ..parts.dropout import drop, dropout_key
 from ..parts.residual import residual_of
 from ..parts.rows import store_softmax
+from ..parts.scales import keep_rate, normalise, product_unit, unit_of, validity
 from ..parts.scores import finite_peak, hide, load_bias, logit_rate, to_logits, weigh
 from ..parts.sequences import Site, on_edge, visible, visible_in_tile, visit_start, walk
-from ..parts.units import keep_rate, normalise, product_unit, unit_of, validity
 from .blocks import accumulate, contract, load_block, store_result, zero_accumulator
 from .schedule import for_each_tile
 

@@ -7,9 +7,9 @@ from ..arguments import Call
 from ..parts.dropout import drop, dropout_key
 from ..parts.operands import stretch_offset
 from ..parts.rows import clear_rows, load_softmax, row_offset
+from ..parts.scales import gradient_units, product_unit, unit_of
 from ..parts.scores import hide, load_bias, logit_rate, to_logits, weigh
 from ..parts.sequences import Site, on_edge, read_size, stretch_of, visible, visible_in_tile, visit_start, walk
-from ..parts.units import gradient_units, product_unit, unit_of
 from .blocks import accumulate, contract_turned, load_block, store_result, zero_accumulator
 from .schedule import for_each_tile
 

@@ -7,9 +7,9 @@ from ..arguments import Call
 from ..parts.centre import key_centre
 from ..parts.dropout import drop, dropout_key
 from ..parts.rows import load_softmax, lse_offset, row_offset
+from ..parts.scales import Gradient, GradientUnits, gradient_units, product_unit, unit_of
 from ..parts.scores import hide, load_bias, logit_rate, to_logits, weigh
 from ..parts.sequences import Site, on_edge, visible, visible_in_tile, visit_start, walk
-from ..parts.units import Gradient, GradientUnits, gradient_units, product_unit, unit_of
 from .blocks import accumulate, chunk_channels, contract, load_block, load_output, store_result, zero_accumulator
 from .schedule import for_each_tile
 

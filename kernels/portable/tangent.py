@@ -8,9 +8,9 @@ import triton.language as tl
 from ..arguments import Call, View
 from ..parts.dropout import drop, dropout_key
 from ..parts.rows import load_softmax, lse_offset
+from ..parts.scales import TINY, keep_rate, longest_row, product_unit, unit_of, validity
 from ..parts.scores import hide, load_bias, logit_rate, to_logits, weigh
 from ..parts.sequences import Site, visible, visible_in_tile, visit_start, walk
-from ..parts.units import TINY, keep_rate, longest_row, product_unit, unit_of, validity
 from .blocks import accumulate, chunk_channels, contract, load_block, load_output, store_result, zero_accumulator
 from .schedule import for_each_tile
 

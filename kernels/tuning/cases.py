@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import torch
 
+from fa_modules.core.problem import Inputs, Options
+
 from .. import api
 from ..hardware import SHARED_MEMORY, widest_split
-from ..problem import Inputs, Options
 
 
 class Entry(NamedTuple):

@@ -6,8 +6,8 @@ import triton.language as tl
 from ..arguments import Call, View
 from ..parts.centre import key_centre
 from ..parts.rows import lse_offset
+from ..parts.scales import Gradient, gradient_units, unit_of
 from ..parts.sequences import Site, read_size, visible, visit_start, walk
-from ..parts.units import Gradient, gradient_units, unit_of
 from ..portable.blocks import accumulate_parts, chunk_channels, load_block, store_result, zero_accumulator
 from .scores import TILE, Region, region_site, scores_at
 

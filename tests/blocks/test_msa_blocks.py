@@ -3,7 +3,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fa_modules
-from fa_modules import observers
+from fa_modules.functional import observers
 from tests.blocks import plain_evoformer
 from tests.blocks.cases import BLOCKS, assert_close, build, results, stored_inputs, vectors
 from tests.support.oracle import relative_error

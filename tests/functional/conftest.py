@@ -3,8 +3,9 @@ import warnings
 import pytest
 import torch
 
-from fa_modules import FallbackWarning, chunked, dispatch
-from fa_modules.fallback import fused
+from fa_modules import FallbackWarning
+from fa_modules.backends import chunked, dispatch
+from fa_modules.backends.fallback import fused
 
 
 @pytest.fixture(autouse=True)

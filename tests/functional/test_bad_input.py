@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fa_modules import Padding, attention, attention_weights, explain, varlen_attention
-from fa_modules.checks import check_settings
+from fa_modules.core.checks import check_settings
 from tests.functional.helpers import make_qkv, on_routes
 
 ones = torch.ones

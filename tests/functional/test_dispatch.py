@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from fa_modules import FallbackWarning, attention, dispatch, explain, observers, track_precision
-from fa_modules.flash.layout import Folding, without_repeats
-from fa_modules.kernels.problem import Inputs
-from fa_modules.request import Request
+from fa_modules import FallbackWarning, attention, explain, track_precision
+from fa_modules.backends import dispatch
+from fa_modules.backends.flash.folding import Folding, without_repeats
+from fa_modules.core.problem import Inputs
+from fa_modules.core.request import Request
+from fa_modules.functional import observers
 from tests.functional.helpers import make_qkv
 
 fp16, bf16, fp32 = torch.float16, torch.bfloat16, torch.float32

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from fa_modules import attention, chunked
+from fa_modules import attention
+from fa_modules.backends import chunked
 from tests.functional.helpers import make_mask, make_qkv, on_routes
 
 OPTIONS = {

@@ -11,9 +11,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from fa_modules import FallbackWarning, attention, scaled_dot_product_attention, varlen_attention
-from fa_modules.fallback.operators import chunked_operator
-from fa_modules.flash import launch
-from fa_modules.kernels.problem import Inputs, Options
+from fa_modules.backends.fallback.operators import chunked_operator
+from fa_modules.backends.flash import operators
+from fa_modules.core.problem import Inputs, Options
 from tests.functional.helpers import assert_close, loss_of, make_mask, make_qkv, on_routes, with_gradients
 from tests.support.oracle import exact_attention, exact_varlen_attention
 
@@ -110,21 +110,21 @@ def test_export(device, kernel_calls):
 @pytest.mark.parametrize(
     ("operator", "arithmetic", "dtype"),
     [
-        (launch.forward_operator, "native", torch.bfloat16),
-        (launch.forward_operator, "fp32", torch.float32),
+        (operators.forward_operator, "native", torch.bfloat16),
+        (operators.forward_operator, "fp32", torch.float32),
         (chunked_operator, "fp32", torch.float32),
     ],
     ids=["native", "cast", "chunked"],
 )
 def test_opcheck(operator, arithmetic, dtype, device, monkeypatch):
-    forward = launch.api().forward
+    forward = operators.api().forward
 
     def forward_into_zeros(*arguments):  # opcheck compares the unused slack of saved buffers too
         with monkeypatch.context() as patch:
             patch.setattr(torch, "empty", torch.zeros)
             return forward(*arguments)
 
-    monkeypatch.setattr(launch.api(), "forward", forward_into_zeros)
+    monkeypatch.setattr(operators.api(), "forward", forward_into_zeros)
     bias = torch.randn(1, 1, 7, 9, device=device, requires_grad=True)
     inputs = Inputs(*make_qkv(device, heads=1, dtype=dtype), bias)
     results = torch.library.opcheck(operator, (*inputs, *Options(0.25, arithmetic, dtype)))

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fa_modules import observers
+from fa_modules.functional import observers
 
 
 @pytest.fixture(autouse=True)

@@ -6,11 +6,11 @@ from unittest import mock
 import torch
 from triton.backends.nvidia import compiler
 
+from fa_modules.core.problem import Inputs, Options
 from fa_modules.kernels import api
 from fa_modules.kernels.hardware import Gpu
 from fa_modules.kernels.hopper import tiles as hopper_tiles
 from fa_modules.kernels.portable import tiles as portable_tiles
-from fa_modules.kernels.problem import Inputs, Options
 from fa_modules.kernels.runtime import compiler as our_compiler
 from fa_modules.kernels.tuning.cases import Entry, run_case, runs_on
 from fa_modules.kernels.tuning.offline import compiling_for

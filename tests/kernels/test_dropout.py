@@ -7,8 +7,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fa_modules
+from fa_modules.core.problem import Inputs, Options
 from fa_modules.kernels import api
-from fa_modules.kernels.problem import Inputs, Options
 from tests.support.oracle import relative_error
 from tests.support.promises import Truth
 from tests.support.rig import only

@@ -66,7 +66,7 @@ def test_another_device(rig):
 @pytest.mark.parametrize("shape", [(), (2, 1, 3, 16)], ids=["from_a_sum", "along_tokens"])
 def test_expanded_tokens_get_rows_of_their_own(shape):
     """TMA takes a stride of 0 for a single token. No interpreter shows that, so this checks what it would be given."""
-    from fa_modules.kernels.readable import readable
+    from fa_modules.kernels.host.alignment import readable
 
     expanded = torch.randn(shape).expand(2, 5, 3, 16)
     copy = readable(expanded)

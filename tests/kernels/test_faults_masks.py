@@ -95,8 +95,8 @@ def test_offsets_that_end_early_with_a_wrong_hint(rig):
 @pytest.mark.xdist_group("packed")
 def test_wrong_offsets_give_nan_and_stay_in_bounds(rig, offsets):
     """Through the kernels' own entry points, since on a CPU the public function raises before it reaches them."""
+    from fa_modules.core.problem import Inputs, Options
     from fa_modules.kernels import api
-    from fa_modules.kernels.problem import Inputs, Options
 
     q, k, v = rig.qkv(20, batch=())
     arithmetic = rig.mode.precision if rig.mode.dtype == torch.float32 else "native"

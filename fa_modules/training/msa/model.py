@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fa_modules import msa
+from fa_modules.blocks import msa
 from fa_modules.training.attention import Attention
 from fa_modules.training.errors import require_int
 from fa_modules.training.msa.data import AlignmentWindows

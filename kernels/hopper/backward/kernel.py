@@ -1,7 +1,7 @@
 """The backward kernel's shared memory, and its roles."""
 
 from ...arguments import Call
-from ...parts.units import Gradient
+from ...parts.scales import Gradient
 from ..blocks import descriptors, new_slots, new_tiles
 from ..dialect import gl, gluon
 from ..layouts import resident_layout, vector_layout

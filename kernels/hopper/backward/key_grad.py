@@ -4,10 +4,10 @@ from ...arguments import Call
 from ...parts.dropout import drop, dropout_key
 from ...parts.operands import stretch_offset
 from ...parts.rows import clear_rows
+from ...parts.scales import Gradient, gradient_units, product_unit, unit_of
 from ...parts.scores import hide, logit_rate, to_logits, weigh
 from ...parts.sequences import Site, on_edge, visible_in_tile, visit_start
-from ...parts.units import Gradient, gradient_units, product_unit, unit_of
-from ...portable.around import note_at
+from ...portable.pre_and_post import note_at
 from ..blocks import (
     as_operands,
     clear_hidden,

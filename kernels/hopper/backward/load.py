@@ -1,8 +1,8 @@
 """The loading warp of the backward kernel."""
 
 from ...arguments import Call
+from ...parts.scales import Gradient
 from ...parts.sequences import visit_start
-from ...parts.units import Gradient
 from ..blocks import fetch, fetch_vectors, in_slot, matrix_index
 from ..dialect import gl, gluon, tma_load
 from ..ring import claim

@@ -5,9 +5,9 @@ Where one tile holds all keys there is nothing to sum. Otherwise TMA adds each s
 """
 
 from ...arguments import Call
+from ...parts.scales import Gradient, gradient_units, unit_of
 from ...parts.sequences import Site, visible_in_tile, visit_start
-from ...parts.units import Gradient, gradient_units, unit_of
-from ...portable.around import note_at
+from ...portable.pre_and_post import note_at
 from ..blocks import store_result, zero_accumulator, zeros
 from ..dialect import barrier, fence_async_shared, gl, gluon, tma_add, tma_store_wait, warpgroup_mma
 from ..layouts import copy_layout

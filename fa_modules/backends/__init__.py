@@ -1,0 +1,1 @@
+"""The ways to compute a checked call, and the choice among them."""

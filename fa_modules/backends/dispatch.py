@@ -1,0 +1,186 @@
+"""Decides how a call runs. The answer depends on shapes, dtypes and settings alone, so it is cached by them."""
+
+import operator
+import warnings
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fa_modules.backends.chunked import count_scores
+from fa_modules.backends.flash import operators
+from fa_modules.core.checks import check_call
+from fa_modules.core.limits import MAX_LENGTH, check_score_count
+from fa_modules.core.problem import UNBOUNDED, Arithmetic, Inputs, Options
+from fa_modules.core.request import Request
+from fa_modules.core.torch_internals import autocast_dtype, is_compiling, is_readable, run_while_compiling
+
+MAX_CACHED_PLANS = 4096
+
+
+class FallbackWarning(UserWarning):
+    """`backend="auto"` could not use the kernels. Given once for each reason."""
+
+
+class Plan(NamedTuple):
+    route: Literal["kernels", "fallback", "reference"]
+    reason: str
+    options: Options  # unlike the kernels' own, these may have any scale, and a dropout_p of 1
+    reads_values: bool  # whether to look for wrong values in masks and offsets
+    warns: bool = False
+
+
+_plans: dict[tuple[Any, ...], Plan] = {}
+_warned: set[str] = set()
+
+
+def plan_for(inputs: Inputs, request: Request) -> Plan:
+    """The plan for a call that is about to run."""
+    if is_compiling():
+        return _announced(make_plan(inputs, request))
+    try:
+        signature = _signature(inputs, request)
+        plan = _plans.get(signature)
+    except (AttributeError, RuntimeError, TypeError):
+        # Symbolic sizes and lists can't be hashed, and what is not a dense tensor is for the checks to name.
+        signature = None
+    if signature is None:
+        return _announced(make_plan(inputs, request))
+    if plan is None:
+        plan = _announced(make_plan(inputs, request))
+        if len(_plans) >= MAX_CACHED_PLANS:
+            _plans.clear()  # unlike evicting one entry, this needs no lock
+        _plans[signature] = plan
+    return plan
+
+
+def forget_plans() -> None:
+    """Forget every plan and every warning given, for tests that change what the machine supports."""
+    _plans.clear()
+    _warned.clear()
+
+
+def make_plan(inputs: Inputs, request: Request, holds_scores: bool = True) -> Plan:
+    """Check a call and decide how it runs. `holds_scores` is whether the plain reference would see every query."""
+    check_call(inputs, request, _shares_offsets(inputs))
+    q, _, v = inputs[:3]
+    options = _options(inputs, request)
+    checkable = (inputs.key_mask, inputs.query_mask, inputs.cu_seqlens_q)
+    reads_values = (request.validate or q.is_cpu) and any(x is not None and x.dtype.is_signed for x in checkable)
+
+    if request.backend == "reference":
+        if holds_scores and not q.is_meta:
+            check_score_count(count_scores(inputs), 'backend="reference" holds all of it, and backend="auto" does not')
+        return Plan("reference", 'backend="reference" was asked for', options, reads_values)
+    if q.is_meta or _is_empty(inputs):
+        return Plan("fallback", "there is nothing to compute", options, reads_values)
+    if options.out_dtype == torch.float64:
+        obstacle: str | None = "the kernels have no float64"
+    elif request.backend == "auto" and not q.is_cuda:
+        obstacle = f"the kernels need a CUDA GPU, and the tensors are on the {q.device.type} device"
+    else:
+        qk_dim, v_dim = operator.index(q.shape[-1]), operator.index(v.shape[-1])
+        obstacle = _obstacle(q.device, qk_dim, v_dim, options.arithmetic, _meets_bf16(inputs, options))
+    if obstacle is None:
+        return Plan("kernels", "the kernels support this call", options, reads_values)
+    if request.backend == "auto":
+        return Plan("fallback", obstacle, options, reads_values, warns=True)
+    raise RuntimeError(f'backend="{request.backend}" cannot run this call: {obstacle}. backend="auto" would fall back.')
+
+
+def _signature(inputs: Inputs, request: Request) -> tuple[Any, ...]:
+    """Everything that `make_plan` looks at."""
+    signature = [None if x is None else (x.shape, x.dtype, x.device, x.layout) for x in inputs]
+    return (
+        *signature,
+        request,
+        request.dropout_p is True or request.scale is True,  # refused, though equal to 1.0
+        autocast_dtype(inputs.q.device),
+        torch.are_deterministic_algorithms_enabled(),
+        inputs.cu_seqlens_q is not None and _shares_offsets(inputs),
+        inputs.alibi_slopes is not None and inputs.alibi_slopes.requires_grad,
+    )
+
+
+def _shares_offsets(inputs: Inputs) -> bool:
+    first, second = inputs.cu_seqlens_q, inputs.cu_seqlens_k
+    if first is second:
+        return True
+    # Checkpointing and saved-tensor hooks hand back two aliases of one tensor.
+    if not isinstance(first, Tensor) or not isinstance(second, Tensor) or first.device != second.device:
+        return False
+    return is_readable(first) and first.is_set_to(second)
+
+
+def _is_empty(inputs: Inputs) -> bool:
+    no_segments = inputs.cu_seqlens_q is not None and inputs.cu_seqlens_q.shape[0] == 1
+    return no_segments or inputs.q.numel() == 0 or inputs.v.numel() == 0
+
+
+def _options(inputs: Inputs, request: Request) -> Options:
+    q, k, v = inputs[:3]
+    promoted = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
+    autocast = None if promoted == torch.float64 else autocast_dtype(q.device)  # autocast leaves float64 alone
+    shared_dtype = q.dtype if q.dtype == k.dtype == v.dtype else None
+    left, right = request.window or (None, None)
+    deterministic = request.deterministic
+    return Options(
+        scale=max(operator.index(q.shape[-1]), 1) ** -0.5 if request.scale is None else float(request.scale),
+        arithmetic=_arithmetic(request.precision, shared_dtype, autocast),
+        out_dtype=promoted if autocast is None else autocast,
+        window_left=_bound(left),
+        window_right=0 if request.causal else _bound(right),
+        bottom_right=request.bottom_right or request.causal == "bottom_right",
+        softcap=0.0 if request.softcap is None else float(request.softcap),
+        dropout_p=float(request.dropout_p),
+        return_lse=bool(request.return_lse),
+        deterministic=torch.are_deterministic_algorithms_enabled() if deterministic is None else bool(deterministic),
+        portable=request.backend == "portable",
+    )
+
+
+def _bound(side: int | None) -> int:
+    return UNBOUNDED if side is None or side >= MAX_LENGTH else int(side)
+
+
+def _arithmetic(precision: Any, shared_dtype: torch.dtype | None, autocast: torch.dtype | None) -> Arithmetic:
+    if precision != "auto":
+        return "native" if precision == "bf16" and shared_dtype == torch.bfloat16 else precision
+    target = shared_dtype if autocast is None else autocast
+    if target not in (torch.float16, torch.bfloat16):
+        return "auto"
+    if shared_dtype == target:
+        return "native"
+    return "fp16" if target == torch.float16 else "bf16"
+
+
+def _meets_bf16(inputs: Inputs, options: Options) -> bool:
+    dtypes = [options.out_dtype, *(x.dtype for x in inputs if x is not None)]
+    return options.arithmetic == "bf16" or torch.bfloat16 in dtypes
+
+
+@run_while_compiling
+def _obstacle(device: torch.device, qk_dim: int, v_dim: int, arithmetic: Arithmetic, meets_bf16: bool) -> str | None:
+    try:
+        api = operators.api()
+    except ImportError as error:
+        return f"the kernels need Triton, and importing them failed ({error})"
+    obstacle = api.unsupported(device, qk_dim, v_dim, arithmetic)
+    if obstacle is None and api.interpreting():
+        from fa_modules.backends.flash import interpreter
+
+        return interpreter.fault(meets_bf16)
+    return obstacle
+
+
+def _announced(plan: Plan) -> Plan:
+    if plan.warns:
+        _warn_once(plan.reason)
+    return plan
+
+
+@run_while_compiling
+def _warn_once(reason: str) -> None:
+    if reason not in _warned:
+        warnings.warn(f"fa_modules falls back to PyTorch for attention: {reason}.", FallbackWarning, stacklevel=6)
+        _warned.add(reason)

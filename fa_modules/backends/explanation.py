@@ -1,0 +1,55 @@
+"""What `explain` answers."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fa_modules.backends import fallback, flash
+from fa_modules.backends.dispatch import Plan
+from fa_modules.backends.fallback import fused
+from fa_modules.backends.flash import operators
+from fa_modules.core.problem import Inputs, Options
+from fa_modules.reference import working_dtype
+
+PRECISION_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
+METHODS = {"plain": "plain PyTorch", "chunked": "plain PyTorch in chunks", "fused": "PyTorch's fused attention"}
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """How a call would run, and why."""
+
+    backend: str  # "flash" (our kernels) or "reference" (PyTorch)
+    forward: str  # under "flash", "portable" or "hopper"; under "reference", "plain", "chunked" or "fused"
+    backward: str
+    precision: str  # "auto", "fp16", "bf16", "fp32" or "fp64"
+    out_dtype: torch.dtype
+    reason: str
+
+    def __str__(self) -> str:
+        if self.backend == "reference":
+            how = METHODS[self.forward]
+        elif self.forward == self.backward:
+            how = f"{self.forward} kernels"
+        else:
+            how = f"{self.forward} forward, {self.backward} backward"
+        return f"{self.backend} ({how}), precision {self.precision}: {self.reason}"
+
+
+def describe(inputs: Inputs, plan: Plan) -> Explanation:
+    options = plan.options
+    if plan.route == "kernels":
+        precision = PRECISION_NAMES[inputs.q.dtype] if options.arithmetic == "native" else options.arithmetic
+        forward, backward = _families(inputs, options)
+        return Explanation("flash", forward, backward, precision, options.out_dtype, plan.reason)
+    method = "plain" if plan.route == "reference" else fallback.method(inputs, options)
+    dtype = fused.dtype_for(inputs, options) if method == "fused" else working_dtype(inputs)
+    return Explanation("reference", method, method, PRECISION_NAMES[dtype], options.out_dtype, plan.reason)
+
+
+def _families(inputs: Inputs, options: Options) -> tuple[str, str]:
+    options = options._replace(dropout_p=options.dropout_p % 1)
+    inputs, options, _ = flash.as_kernels_take_it(inputs, options)
+    if options.dropout_p > 0:
+        inputs = inputs._replace(seed=torch.empty(1, dtype=torch.int64, device=inputs.q.device))
+    return operators.api().describe(inputs, options)

@@ -1,0 +1,47 @@
+"""Connects a checked call to the kernels. Importing it needs no Triton."""
+
+import torch
+from torch import Tensor
+
+from fa_modules.backends.chunked import draw_seed
+from fa_modules.backends.flash import eager, operators, transforms
+from fa_modules.backends.flash.folding import Folding, without_repeats
+from fa_modules.core.problem import Inputs, Options
+from fa_modules.core.torch_internals import in_memory, is_compiling, is_transformed, needs_gradient
+
+
+def attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
+    out_dtype, compiling = options.out_dtype, is_compiling()
+    if not compiling:
+        inputs = Inputs._make([x if x is None else in_memory(x) for x in inputs])
+    inputs, options, folding = as_kernels_take_it(inputs, options)
+    if options.dropout_p > 0:
+        inputs = inputs._replace(seed=draw_seed(inputs.q.device))
+    if is_transformed():
+        out, lse = transforms.attention(inputs, options)
+    elif needs_gradient(inputs.q, inputs.k, inputs.v, inputs.bias) and not compiling:
+        out, lse = eager.attention(inputs, options)
+    else:
+        out, lse, _ = operators.forward(inputs, options)  # under compile an operator, with its own backward
+    if folding is not None:
+        out = folding.unfold(out).contiguous()
+        lse = None if lse is None else folding.unfold(lse).contiguous()
+    return out if out.dtype == out_dtype else out.to(out_dtype), lse
+
+
+def as_kernels_take_it(inputs: Inputs, options: Options) -> tuple[Inputs, Options, Folding | None]:
+    """The same problem within the kernels' contract. Most calls need no change."""
+    if options.scale <= 0:
+        inputs = inputs._replace(q=-inputs.q if options.scale < 0 else inputs.q * 0)
+        options = options._replace(scale=-options.scale or 1.0)
+    if options.arithmetic == "fp32" and options.out_dtype != torch.float32:
+        options = options._replace(out_dtype=torch.float32)  # the backward reads the output, and needs its digits
+    if inputs.bias is not None and inputs.bias.dtype == torch.float64:
+        inputs = inputs._replace(bias=inputs.bias.float())
+    if inputs.alibi_slopes is not None:
+        inputs = inputs._replace(alibi_slopes=inputs.alibi_slopes.float())
+    if inputs.q.ndim <= 5:
+        return inputs, options, None
+    inputs = inputs._replace(bias=without_repeats(inputs.bias), mask=without_repeats(inputs.mask))
+    folding = Folding(inputs)
+    return Inputs(*folding.fold_all(inputs)), options, folding

@@ -1,0 +1,1 @@
+"""What the audit, the doctor and the benchmark share in their reports."""

@@ -1,0 +1,85 @@
+"""What PyTorch's own operations make of the forward's saved state."""
+
+import torch
+from torch import Tensor
+
+from fa_modules.core.problem import Inputs, Options
+
+from ..arguments import ALIGNMENT, Spans
+from ..parts.rows import ROW_SLACK, ROW_STEP
+from ..plan import batch_count, sample_count
+from ..runtime.buffers import Arena, with_tensors
+from .saved import Cast, Saved, lay_out
+
+
+def _parts(inputs: Inputs, options: Options, saved: Tensor) -> Saved:
+    """It asks for no address, since `saved` may be a fake tensor."""
+    if not saved.is_contiguous() or saved.storage_offset() % ALIGNMENT:
+        saved = saved.clone(memory_format=torch.contiguous_format)
+    return with_tensors(lay_out(Arena(), inputs, options), [saved])
+
+
+def _segment_of_tokens(spans: Spans, length: int) -> Tensor:
+    tokens = torch.arange(length, dtype=torch.int32, device=spans.table.device)
+    return torch.searchsorted(spans.table[:, 0].contiguous(), tokens, right=True) - 1
+
+
+def _live_rows(inputs: Inputs, parts: Saved, segments: Tensor | None) -> Tensor:
+    """Which queries saw a key, as bool `[batches, heads, q_len]`."""
+    q_len, heads, _ = inputs.q.shape[-3:]
+    log_weights = parts.softmax[: -ROW_SLACK.value].view(batch_count(inputs), heads, 2, -1)[:, :, 1]
+    places = torch.arange(q_len, device=log_weights.device)
+    if segments is not None:
+        origins = parts.queries.table[segments, 0]
+        places += (origins // ROW_STEP.value + segments) * ROW_STEP.value - origins
+    return log_weights[..., places] != -torch.inf
+
+
+def largest_finite(x: Tensor, dim: int | tuple[int, ...]) -> Tensor:
+    return x.nan_to_num(0.0, 0.0, 0.0).abs().amax(dim).float()
+
+
+def lse_gradient(inputs: Inputs, options: Options, saved: Tensor, grad_lse: Tensor | None) -> tuple[Tensor, Tensor]:
+    """`Gradient.lse` and `Gradient.lse_peak`."""
+    q_len, heads, _ = inputs.q.shape[-3:]
+    parts = _parts(inputs, options, saved)
+    segments = None if inputs.cu_seqlens_q is None else _segment_of_tokens(parts.queries, q_len)
+    lse = parts.softmax.new_zeros((batch_count(inputs), heads, q_len))
+    if grad_lse is not None:
+        lse.copy_(grad_lse.reshape(lse.shape)).masked_fill_(~_live_rows(inputs, parts, segments), 0.0)
+    if segments is None:
+        return lse, largest_finite(lse, -1)
+    peaks = lse.new_zeros((sample_count(inputs), heads))
+    return lse, peaks.scatter_reduce_(0, segments[:, None].expand(-1, heads), largest_finite(lse, 0).T, "amax")
+
+
+def _split_heads(parts: Saved, options: Options, heads: int) -> Tensor:
+    samples, kv_heads, _ = parts.casts[1].units.shape
+    if parts.split is None:
+        return torch.full((samples, heads), options.arithmetic == "fp32", device=parts.softmax.device)
+    return (parts.split[1:].view(samples, kv_heads) != 0).repeat_interleave(heads // kv_heads, dim=1)
+
+
+def split_heads(inputs: Inputs, options: Options, saved: Tensor) -> Tensor:
+    """Which heads of a cast call ran as hi + lo, as bool `[samples, heads]`."""
+    split = _split_heads(_parts(inputs, options, saved), options, inputs.q.shape[-2])
+    return split if inputs.cu_seqlens_q is None else split[1:-1]
+
+
+def cast_inputs(inputs: Inputs, options: Options, saved: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v of a cast call, in fp32, as the kernels saw them. k may be shifted where that changes no result."""
+    parts = _parts(inputs, options, saved)
+
+    def uncast(cast: Cast, like: Tensor, spans: Spans) -> Tensor:
+        length, heads, dim = like.shape[-3:]
+        unit, split = cast.units[..., 0, None, None], _split_heads(parts, options, heads)[..., None, None]
+        if inputs.cu_seqlens_q is not None:
+            segments = _segment_of_tokens(spans, length)
+            unit, split = (x[segments].permute(2, 1, 0, 3) for x in (unit, split))
+        values = cast.data[0].float()
+        if len(cast.data) == 2:
+            values = values + torch.where(split, cast.data[1], 0)
+        return (values * unit)[..., :dim].transpose(1, 2).reshape(*like.shape[:-3], length, heads, dim)
+
+    q, k, v = map(uncast, parts.casts, inputs[:3], (parts.queries, parts.keys, parts.keys))
+    return q, k, v

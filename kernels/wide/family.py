@@ -1,0 +1,80 @@
+"""Cutting the scores into regions, and the launches for each."""
+
+from typing import Any, NamedTuple
+
+from ..arguments import ALIGNMENT, Call, Variant, ceil_div, one_chunk
+from ..parts.scales import Gradient
+from ..plan import Plan
+from ..portable import family as portable
+from ..runtime.buffers import Buffer
+from .gradients import wide_key_grad, wide_query_grad
+from .scores import TILE, Region, Tiling, wide_scores
+
+
+def _workspace_tiles(variant: Variant) -> int:
+    """64 MiB. Cast operands take memory of their own, so they get 32, or 48 as hi + lo."""
+    return 384 if variant.parts == 2 else 512 if variant.scaled else 1024
+
+
+def serves(plan: Plan) -> bool:
+    return max(plan.qk_dim, plan.v_dim) > 256 and not plan.variant.packed
+
+
+def _tiling(variant: Variant, width: int) -> Tiling:
+    qk, v = (one_chunk(head.dim, width) for head in (variant.qk, variant.v))
+    return Tiling(64 // variant.parts, qk, v)
+
+
+class _Cut(NamedTuple):
+    """What the workspace holds at once: some heads' `rows` by all columns, or all rows by `columns`. In tiles."""
+
+    heads: int
+    rows: int
+    columns: int
+    all_rows: int
+    all_columns: int
+    elements: int
+
+
+def _cut(plan: Plan, variant: Variant) -> _Cut:
+    all_rows, all_columns = ceil_div(plan.q_len, TILE.value), ceil_div(plan.k_len, TILE.value)
+    tiles = _workspace_tiles(variant)
+    heads = min(max(tiles // (all_rows * all_columns), 1), plan.samples * plan.heads)
+    rows = min(max(tiles // all_columns, 1), all_rows)
+    columns = all_columns if rows == all_rows else max(tiles // all_rows, 1)
+    elements = heads * 2 * variant.parts * max(rows * all_columns, all_rows * columns) * TILE.value**2
+    return _Cut(heads, rows, columns, all_rows, all_columns, elements)
+
+
+def backward(plan: Plan, call: Call, gradient: Gradient, out: Buffer, grads: tuple[Buffer, ...]) -> None:
+    """Fill `grads`, which are dq, dk and dv. The variants take turns in one workspace."""
+    elements = max(_cut(plan, variant).elements for variant in plan.variants)
+    workspace = plan.script.scratch.take((elements,), call.q.data.dtype)
+    for variant in plan.variants:
+        portable.prepare(plan, variant, call, gradient, out)
+        _differentiate(plan, variant, call, gradient, workspace, grads)
+
+
+def _differentiate(
+    plan: Plan, variant: Variant, call: Call, gradient: Gradient, workspace: Buffer, grads: tuple[Buffer, ...]
+) -> None:
+    heads, rows, columns, all_rows, all_columns, _ = _cut(plan, variant)
+    for_scores, for_grads = (variant, _tiling(variant, 64)), (variant, _tiling(variant, 128))
+    qk_slices, v_slices = ceil_div(plan.qk_dim, 128), ceil_div(plan.v_dim, 128)
+
+    def launch(kernel: Any, grid: tuple[int, int], settings: tuple[Any, ...], *arguments: Any) -> None:
+        plan.script.launch(kernel, (*grid, heads), call, gradient, *arguments, *settings, num_warps=8, num_stages=3)
+
+    def fill(head: int, first_row: int, first_column: int, height: int, width: int) -> Region:
+        region = Region(workspace, *(count * ALIGNMENT for count in (head, first_row, first_column, height, width)))
+        launch(wide_scores, (width, height), for_scores, region)
+        return region
+
+    for head in range(0, plan.samples * plan.heads, heads):
+        for first_row in range(0, all_rows, rows):
+            region = fill(head, first_row, 0, rows, all_columns)
+            launch(wide_query_grad, (qk_slices, rows), for_grads, region, grads[0])
+        for first_column in range(0, all_columns, columns):
+            if rows < all_rows:  # a head that doesn't fit is computed again by columns, so that nothing is summed twice
+                region = fill(head, 0, first_column, all_rows, columns)
+            launch(wide_key_grad, (qk_slices + v_slices, columns), for_grads, region, grads[1:])
