@@ -83,10 +83,17 @@ def attend(
     return _gated_output(layers, x, out.transpose(-2, -3) if down_columns else out)
 
 
-def attend_globally(layers: GatedProjections, x: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
-    """Attention down each column of `x` from one query, the mean of the column's unmasked entries."""
-    total = cleared(x, mask).sum(-3, dtype=torch.promote_types(x.dtype, torch.float32))
-    count = max(x.shape[-3], 1) if mask is None else mask.bool().sum(-2).clamp(min=1).unsqueeze(-1)
+def attend_globally(
+    layers: GatedProjections, x: Tensor, mask: Tensor | None, options: dict[str, Any], weights: Tensor | None = None
+) -> Tensor:
+    """Attention down each column of `x` from one query: the mean of its unmasked entries, or one with `weights`."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    if weights is None:
+        total = cleared(x, mask).sum(-3, dtype=wide)
+        count = max(x.shape[-3], 1) if mask is None else mask.bool().sum(-2).clamp(min=1).unsqueeze(-1)
+    else:
+        total = (cleared(x, weights) * weights.to(x.dtype).unsqueeze(-1)).sum(-3, dtype=wide)
+        count = weights.sum(-2, dtype=wide).clamp(min=1e-10).unsqueeze(-1)
     # All heads share one k and v, so they can go in as the queries of a single head, and fill one tile.
     q = layers.linear_q((total / count).to(x.dtype)).unflatten(-1, (-1, 1, layers.c_hidden))
     k, v = (project(x).transpose(-2, -3).unsqueeze(-2) for project in (layers.linear_k, layers.linear_v))

@@ -152,12 +152,13 @@ class MSAColumnGlobalAttention(_EvoformerAttention):
         mask: Tensor | None = None,
         chunk_size: int | None = None,
         *positional_hints: object,
+        _query_weights: Tensor | None = None,  # for the swap: OpenFold weights its mean by the mask's values
         **hints: object,
     ) -> Tensor:
         """The update of `m`, `[*batch, sequences, residues, c_in]`."""
         mask = _checked_msa_mask(m, self.c_in, mask, (chunk_size, *positional_hints), hints)
         m = normalized(self.layer_norm_m, m, mask)
-        return attend_globally(self.global_attention, m, mask, self.attention_options)
+        return attend_globally(self.global_attention, m, mask, self.attention_options, _query_weights)
 
 
 class _TriangleAttention(_EvoformerAttention):

@@ -1,4 +1,5 @@
 import copy
+import inspect
 import pickle
 
 import pytest
@@ -72,19 +73,76 @@ def changed(**parts):
 
 
 @pytest.mark.parametrize(
-    ("block", "reason"),
+    "block",
     [
-        (Doubled(8, 8, 2), "overrides the forward of TriangleAttention"),
-        (TriangleAttention(8, 8, 2), "temperature"),
-        (changed(linear_g=None), "lacks OpenFold's mha.linear_g"),
-        (changed(q_norm=nn.LayerNorm(8)), "mha.q_norm.weight"),
-        (changed(dropout=nn.Dropout(0.1)), "mha.dropout"),
+        Doubled(8, 8, 2),
+        TriangleAttention(8, 8, 2),
+        changed(linear_g=None),
+        changed(q_norm=nn.LayerNorm(8)),
+        changed(dropout=nn.Dropout(0.1)),
     ],
 )
-def test_a_changed_copy_is_left_alone(block, reason):
-    with pytest.warns(UserWarning, match="alone"):
-        report = swap_attention(block)
-    assert not report.swapped and reason in report.skipped[0].reason
+@pytest.mark.filterwarnings("ignore:swap_attention")
+def test_a_changed_copy_keeps_its_own_forward(block):
+    stock_class = type(block)
+    swap_attention(block)
+    assert type(block) is stock_class
+
+
+def assert_swap_matches(block, inputs, mask, **hints):
+    exact = results(copy.deepcopy(block).double(), [x.double() for x in inputs], 1.0, mask=mask.double(), **hints)
+    assert [layer.certain for layer in swap_attention(block, backend="reference").swapped] == [True]
+    assert_close(results(block, inputs, 1.0, mask=mask, **hints), exact, 1e-5)
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_fractional_mask_means_what_it_did(name):
+    inputs, mask = stored_inputs(name, "cpu")
+    mask = torch.tensor([0.0, 0.5, 0.9, 1.0])[torch.randint(4, mask.shape, generator=torch.Generator().manual_seed(0))]
+    mask[..., 0, :] = mask[..., 0] = 1
+    assert_swap_matches(build(name, "cpu", plain_evoformer), inputs, mask)
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("shared", ["batch", "rows"])
+def test_a_mask_and_a_pair_tensor_broadcast_as_they_did(name, shared):
+    (x, *pair), mask = stored_inputs(name, "cpu")
+    mask = torch.ones_like(mask[0] if shared == "batch" else mask[:, :1])
+    mask[..., 1:, 1] = 0
+    if shared == "rows" and name in ("row", "tri_start"):
+        mask[..., 2] = 0
+    if shared == "rows" and name == "global":
+        mask = mask.expand(x.shape[:-1])[..., :1]  # OpenFold's mean is of no use with one value for all sequences
+    assert_swap_matches(build(name, "cpu", plain_evoformer), [x, *(z[0] for z in pair)], mask)
+
+
+def alphafold3_triangle(bias_layer, kernel_choice):
+    """Triangle attention with the arguments and keys of Boltz, OpenFold3 or Protenix."""
+
+    def forward(self, x, mask=None, chunk_size=None, **choice):
+        x = self.layer_norm(x)
+        return self.mha(x, x, mask, getattr(self, bias_layer)(x))
+
+    *inputs, _ = inspect.signature(forward).parameters.values()
+    forward.__signature__ = inspect.Signature([*inputs, inputs[-1].replace(name=kernel_choice)])
+    block = type("TriangleAttention", (plain_evoformer.TriangleAttention,), {"forward": forward})(8, 8, 2)
+    block.add_module(bias_layer, block._modules.pop("linear"))
+    block.mha.linear_g.bias = block.mha.linear_o.bias = None
+    return block
+
+
+@pytest.mark.parametrize(
+    ("bias_layer", "hints"),
+    [
+        ("linear", {"use_kernels": True}),
+        ("linear_z", {"use_cueq_triangle_kernels": False}),
+        ("linear", {"triangle_attention": "torch"}),
+    ],
+)
+def test_the_triangle_attention_of_alphafold3s_kin(bias_layer, hints):
+    inputs, mask = stored_inputs("tri_start", "cpu")
+    mask[..., 0] = 1
+    assert_swap_matches(alphafold3_triangle(bias_layer, *hints), inputs, mask, chunk_size=3, **hints)
 
 
 def test_swap_sets_the_options_of_our_own_blocks():
