@@ -14,7 +14,8 @@ import fa_modules
 from fa_modules.backends import fallback
 from fa_modules.bench import meters, peers
 from fa_modules.bench.contenders import DTYPES, Contender
-from fa_modules.bench.workloads import Problem, Workload, make_problem
+from fa_modules.bench.problem import Attend, Problem, make_problem
+from fa_modules.bench.workloads import Workload
 from fa_modules.core.problem import Inputs, Options
 from fa_modules.reporting.accuracy import relative_error
 
@@ -27,14 +28,15 @@ def long_workload(length: int) -> Workload:
     return Workload(f"length-{length}", "dense", batch=1, heads=4, q_len=length, k_len=length, head_dim=64)
 
 
-def _step(problem: Problem, attend: peers.Attend) -> meters.Call:
-    return lambda: torch.autograd.grad(attend(problem.q, problem.k, problem.v), problem.leaves, problem.grad_out)
+def _step(device: torch.device, workload: Workload, contender: Contender) -> meters.Call:
+    problem = make_problem(workload, DTYPES[contender.inputs], device)
+    attend, (leaves, grad_out) = contender.prepare(problem), problem.draw()
+    return lambda: torch.autograd.grad(attend(*leaves), leaves, grad_out)
 
 
 def host_time(device: torch.device, workload: Workload, inputs: str, backend: str) -> dict[str, Any]:
     """Microseconds for which a call that the GPU finishes at once holds the host. SDPA gets its own layout."""
-    problem = make_problem(workload, DTYPES[inputs], device)
-    q, k, v, grad_out = problem.q, problem.k, problem.v, problem.grad_out
+    (q, k, v), grad_out = make_problem(workload, DTYPES[inputs], device).draw()
     query, key, value, grad = (x.detach().transpose(1, 2).requires_grad_() for x in (q, k, v, grad_out))
 
     def ours() -> Tensor:
@@ -65,8 +67,7 @@ def host_time(device: torch.device, workload: Workload, inputs: str, backend: st
 
 def first_call(device: torch.device, workload: Workload, contender: Contender) -> dict[str, Any]:
     """Seconds for the first forward and backward, with an empty cache. It must be its process's first job."""
-    problem = make_problem(workload, DTYPES[contender.inputs], device)
-    step = _step(problem, contender.prepare(problem))
+    step = _step(device, workload, contender)
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache):
         return {"seconds": meters.wall_ms(step, device) / 1e3}
 
@@ -74,7 +75,7 @@ def first_call(device: torch.device, workload: Workload, contender: Contender) -
 def jvp(device: torch.device, workload: Workload, contender: Contender) -> dict[str, Any]:
     problem = make_problem(workload, DTYPES[contender.inputs], device)
     attend = contender.prepare(problem)
-    primals = tuple(x.detach() for x in problem.leaves)
+    primals = tuple(x.detach() for x in problem.draw().leaves)
     tangents = tuple(torch.randn_like(x) for x in primals)
 
     def call() -> Tensor:
@@ -88,12 +89,11 @@ def jvp(device: torch.device, workload: Workload, contender: Contender) -> dict[
     return {"error": error, "peak_mib": meters.peak_mib(call, device), "ms": meters.plain_ms(call, device)}
 
 
-def chunked_fallback(problem: Problem) -> peers.Attend:
+def chunked_fallback(problem: Problem) -> Attend:
     """What a GPU without the kernels runs. Asking for the log-sum-exp keeps it from handing over to PyTorch's SDPA."""
-    options = Options(problem.workload.head_dim**-0.5, "fp32", problem.q.dtype, return_lse=True)
+    options = Options(problem.workload.head_dim**-0.5, "fp32", problem.dtype, return_lse=True)
     return lambda q, k, v: fallback.attention(Inputs(q, k, v), options)[0]
 
 
 def peak_memory(device: torch.device, workload: Workload, contender: Contender) -> dict[str, Any]:
-    problem = make_problem(workload, DTYPES[contender.inputs], device)
-    return {"peak_mib": meters.peak_mib(_step(problem, contender.prepare(problem)), device)}
+    return {"peak_mib": meters.peak_mib(_step(device, workload, contender), device)}

@@ -1,5 +1,8 @@
 """One contender on one workload: first checked against float64, then timed."""
 
+import contextlib
+import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,74 +10,86 @@ from torch import Tensor
 
 from fa_modules.bench import meters, peers
 from fa_modules.bench.contenders import DTYPES, TOLERANCES, Contender
-from fa_modules.bench.workloads import Problem, Workload, make_problem
+from fa_modules.bench.problem import Attend, Draw, Problem, make_problem
+from fa_modules.bench.workloads import Workload
 from fa_modules.reporting.accuracy import relative_error
 
-HEAD = slice(-1, None)  # the one that is checked
+SCORES_AT_ONCE = 2**25  # in the float64 check, which many processes run at the same time
+
+
+@contextlib.contextmanager
+def _settings(workload: Workload, contender: Contender) -> Iterator[None]:
+    determinism = meters.deterministic_algorithms() if workload.deterministic else contextlib.nullcontext()
+    with meters.tf32(contender.tf32 and contender.role != "ours"), determinism:
+        yield
+
+
+def verdict(errors: dict[str, float], tolerance: float) -> dict[str, Any]:
+    worst = max(errors.values())
+    return {"errors": errors} | ({"failure": f"wrong results: error {worst:.1e}"} if worst > tolerance else {})
 
 
 def check(device: torch.device, workload: Workload, contender: Contender) -> dict[str, Any]:
+    """The errors on the last key head and its query heads, in the first and last sample, or all that share a bias."""
     problem = make_problem(workload, DTYPES[contender.inputs], device)
-    return {"errors": errors_against_float64(problem, contender.prepare(problem))}
+    inputs = problem.draw()
+    samples = slice(None, None, 1 if workload.pair_bias else max(1, workload.batch - 1))
+    heads = slice(-workload.group_size, None)
+
+    def checked_part(out: Tensor, q: Tensor, k: Tensor, v: Tensor, *bias: Tensor) -> list[Tensor]:
+        parts = [x[samples, :, heads] for x in (out, q)] + [x[samples, :, -1:] for x in (k, v)]
+        return [x.detach().double() for x in (*parts, *(x[:, heads] for x in bias))]
+
+    def results() -> list[Tensor]:
+        torch.manual_seed(0)
+        out = attend(*inputs.leaves)
+        return checked_part(out, *torch.autograd.grad(out, inputs.leaves, inputs.grad_out))
+
+    with _settings(workload, contender):
+        attend = contender.prepare(problem)
+        actual = results()
+        if workload.deterministic and not all(map(torch.equal, actual, results())):
+            return {"failure": "not deterministic: two calls gave different results"}
+        keep = _dropout_mask(workload, attend, inputs, samples, heads) if workload.dropout else None
+
+    key_mask = None if problem.key_mask is None else problem.key_mask[samples]
+    grad_out, *leaves = checked_part(inputs.grad_out, *inputs.leaves)
+    exact = exact_results(dataclasses.replace(problem, key_mask=key_mask), Draw(leaves, grad_out), keep)
+    errors = dict(zip(("out", "dq", "dk", "dv", "dbias"), map(relative_error, actual, exact), strict=False))
+    return verdict(errors, TOLERANCES[contender.inputs])
 
 
 def measure(device: torch.device, workload: Workload, contender: Contender) -> dict[str, Any]:
     problem = make_problem(workload, DTYPES[contender.inputs], device)
-    attend = contender.prepare(problem)
-    errors = errors_against_float64(problem, attend)
-    if max(errors.values()) > TOLERANCES[contender.inputs]:
-        return {"errors": errors, "failure": f"wrong results: error {max(errors.values()):.1e}"}
-
-    def forward() -> Tensor:
-        return attend(problem.q, problem.k, problem.v)
-
-    def step() -> tuple[Tensor, ...]:
-        return torch.autograd.grad(forward(), problem.leaves, problem.grad_out)
-
-    result: dict[str, Any] = {
-        "errors": errors,
-        "peak_mib": meters.peak_mib(step, device),
-        "forward_plain_ms": meters.plain_ms(forward, device),
-        "step_plain_ms": meters.plain_ms(step, device),
-    }
-    try:
-        result |= {"forward_ms": meters.graph_ms(forward, device), "step_ms": meters.graph_ms(step, device)}
-    except RuntimeError as error:  # it still competes, by its plain calls
-        result["graph_failure"] = str(error)
-    return result
+    leaves, grad_out = problem.draw()
+    with _settings(workload, contender):
+        attend = contender.prepare(problem)
+        return meters.time_and_memory(
+            lambda: attend(*leaves), lambda: torch.autograd.grad(attend(*leaves), leaves, grad_out), device
+        )
 
 
-def errors_against_float64(problem: Problem, attend: peers.Attend) -> dict[str, float]:
-    """Of the last head of the first and last sample; of all samples where they share a bias gradient."""
-    batch = problem.workload.batch
-    samples = slice(None, None, 1 if problem.bias is not None else max(1, batch - 1))
-
-    def part(x: Tensor) -> Tensor:
-        return x.detach()[samples, :, HEAD].double()
-
-    torch.manual_seed(0)
-    out = attend(problem.q, problem.k, problem.v)
-    dq, dk, dv, *dbias = torch.autograd.grad(out, problem.leaves, problem.grad_out)
-    actual = [*map(part, (out, dq, dk, dv)), *(x[:, HEAD] for x in dbias)]
-    del out, dq, dk, dv
-
-    q, k, v = (part(x).requires_grad_() for x in (problem.q, problem.k, problem.v))
-    bias = None if problem.bias is None else problem.bias.detach()[:, HEAD].double().requires_grad_()
-    key_mask = None if problem.key_mask is None else problem.key_mask[samples]
-    sampled = Problem(problem.workload, q, k, v, part(problem.grad_out), bias, key_mask)
-    keep = _dropout_mask(problem, attend, samples) if problem.workload.dropout else None
-    out = peers.eager(sampled, keep)(q, k, v)
-    exact = [out, *torch.autograd.grad(out, sampled.leaves, sampled.grad_out)]
-    return dict(zip(("out", "dq", "dk", "dv", "dbias"), map(relative_error, actual, exact), strict=False))
-
-
-def _dropout_mask(problem: Problem, attend: peers.Attend, samples: slice) -> Tensor:
-    """Under one seed, one-hot values show which weights a contender drops, `head_dim` keys at a time."""
-    k_len, head_dim = problem.workload.k_len, problem.workload.head_dim
-    keys, channels = (torch.arange(size, device=problem.v.device) for size in (k_len, head_dim))
+def exact_results(problem: Problem, inputs: Draw, keep: Tensor | None = None) -> list[Tensor]:
+    """The output and the gradients of plain attention, a few queries at a time so that any length fits."""
+    q, k, v, *bias = leaves = [leaf.requires_grad_() for leaf in inputs.leaves]
+    step = max(1, SCORES_AT_ONCE // (q.shape[0] * q.shape[2] * k.shape[1]))
     pieces = []
-    for start in range(0, k_len, head_dim):
-        one_hot = torch.zeros_like(problem.v) + (keys[:, None, None] - start == channels)
+    for start in range(0, q.shape[1], step):
+        rows = slice(start, start + step)
+        attend = peers.eager(problem, rows, None if keep is None else keep[:, :, rows])
+        out = attend(q[:, rows], k, v, *(x[:, :, rows] for x in bias))
+        out.backward(inputs.grad_out[:, rows])
+        pieces.append(out.detach())
+    return [torch.cat(pieces, dim=1), *(leaf.grad for leaf in leaves if leaf.grad is not None)]
+
+
+def _dropout_mask(workload: Workload, attend: Attend, inputs: Draw, samples: slice, heads: slice) -> Tensor:
+    """Under one seed, one-hot values show which weights a contender drops, `head_dim` keys at a time."""
+    q, k, v, *bias = inputs.leaves
+    keys, channels = (torch.arange(size, device=v.device) for size in (workload.k_len, workload.head_dim))
+    pieces = []
+    for start in range(0, workload.k_len, workload.head_dim):
+        one_hot = torch.zeros_like(v) + (keys[:, None, None] - start == channels)
         torch.manual_seed(0)
-        pieces.append(attend(problem.q, problem.k, one_hot.requires_grad_())[samples, :, HEAD] != 0)
-    return torch.cat(pieces, dim=-1)[..., :k_len].transpose(1, 2)
+        pieces.append(attend(q, k, one_hot.requires_grad_(), *bias)[samples, :, heads] != 0)
+    return torch.cat(pieces, dim=-1)[..., : workload.k_len].transpose(1, 2)

@@ -1,9 +1,11 @@
-"""Time and memory of a call."""
+"""Time and memory of a call, and the global settings under which it runs."""
 
+import contextlib
 import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -11,6 +13,31 @@ Call = Callable[[], object]
 
 BUDGET_MS = 20.0  # for each timing, but never fewer than MIN_REPEATS
 MIN_REPEATS, MAX_REPEATS = 3, 50
+
+
+@contextlib.contextmanager
+def tf32(matmuls: bool, convolutions: bool = True) -> Iterator[None]:
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    matmul.allow_tf32, cudnn.allow_tf32 = matmuls, convolutions
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
+
+
+@contextlib.contextmanager
+def deterministic_algorithms() -> Iterator[None]:
+    """PyTorch's switch, without the filling of every new tensor that comes with it and would be timed."""
+    options: Any = torch.utils.deterministic
+    before = torch.are_deterministic_algorithms_enabled(), options.fill_uninitialized_memory
+    torch.use_deterministic_algorithms(True)
+    options.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0])
+        options.fill_uninitialized_memory = before[1]
 
 
 def synchronize(device: torch.device) -> None:
@@ -64,3 +91,18 @@ def peak_mib(call: Call, device: torch.device) -> float | None:
     before = torch.cuda.memory_allocated(device)
     call()
     return (torch.cuda.max_memory_allocated(device) - before) / 2**20
+
+
+def time_and_memory(forward: Call, step: Call, device: torch.device) -> dict[str, Any]:
+    """The figures of a row. A step is forward + backward."""
+    step()  # what is set up once, such as a workspace, is no part of the peak
+    result: dict[str, Any] = {
+        "peak_mib": peak_mib(step, device),
+        "forward_plain_ms": plain_ms(forward, device),
+        "step_plain_ms": plain_ms(step, device),
+    }
+    try:
+        result |= {"forward_ms": graph_ms(forward, device), "step_ms": graph_ms(step, device)}
+    except RuntimeError as error:  # it still competes, by its plain calls
+        result["graph_failure"] = str(error)
+    return result

@@ -13,9 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fa_modules.bench.workloads import Problem
+from fa_modules.bench.problem import Attend, Problem
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # [batch, length, heads, head_dim] in and out
 FLEX_MIN_HEAD_DIM = 16
 
 
@@ -23,23 +22,21 @@ def _heads_first(*tensors: Tensor) -> list[Tensor]:
     return [x.transpose(1, 2) for x in tensors]
 
 
-def _additive_mask(problem: Problem, dtype: torch.dtype, causal: bool) -> Tensor | None:
-    visible = None if problem.key_mask is None else problem.key_mask[:, None, None, :]
-    if causal:
-        past = torch.ones(problem.q.shape[1], problem.k.shape[1], dtype=torch.bool, device=problem.q.device).tril()
-        visible = past if visible is None else visible & past
+def _additive(visible: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return None if visible is None else torch.where(visible, 0.0, -torch.inf).to(dtype)
 
 
-def eager(problem: Problem, keep: Tensor | None = None) -> Attend:
-    """Plain PyTorch. `keep` takes the place of a random dropout mask."""
+def eager(problem: Problem, rows: slice = slice(None), keep: Tensor | None = None) -> Attend:
+    """Plain PyTorch. With `rows` it takes only those queries, and `keep` takes the place of a random dropout mask."""
     workload = problem.workload
-    mask = _additive_mask(problem, problem.q.dtype, workload.causal)
+    mask = _additive(problem.visible(rows), problem.dtype)
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
+        if workload.group_size > 1:
+            k, v = (x.repeat_interleave(workload.group_size, dim=2) for x in (k, v))
         q, k, v = _heads_first(q, k, v)
         scores = (q * workload.head_dim**-0.5) @ k.mT
-        for term in (problem.bias, mask):
+        for term in (bias, mask):
             if term is not None:
                 scores += term
         weights = scores.softmax(-1)
@@ -54,18 +51,45 @@ def eager(problem: Problem, keep: Tensor | None = None) -> Attend:
 def sdpa(problem: Problem, backend: str, dtype: torch.dtype | None = None) -> Attend:
     """One backend of PyTorch's fused attention; with `dtype`, behind a plain cast."""
     workload = problem.workload
-    dtype = dtype or problem.q.dtype
-    is_causal = workload.causal and problem.key_mask is None and problem.bias is None
-    mask = _additive_mask(problem, dtype, workload.causal and not is_causal)
+    dtype = dtype or problem.dtype
+    is_causal = workload.causal and not (problem.has_pattern or workload.pair_bias or problem.key_mask is not None)
+    mask = None if is_causal else _additive(problem.visible(), dtype)
+    chosen = getattr(SDPBackend, backend)
+    repeats = workload.group_size if backend == "EFFICIENT_ATTENTION" else 1  # it has no grouped heads
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
         term = mask
-        if problem.bias is not None:
-            term = problem.bias.to(dtype) if mask is None else problem.bias.to(dtype) + mask
-        with sdpa_kernel(getattr(SDPBackend, backend)):
+        if bias is not None:
+            term = bias.to(dtype) if mask is None else bias.to(dtype) + mask
+        if repeats > 1:
+            k, v = (x.repeat_interleave(repeats, dim=2) for x in (k, v))
+        with sdpa_kernel(chosen):
             query, key, value = _heads_first(q.to(dtype), k.to(dtype), v.to(dtype))
-            out = F.scaled_dot_product_attention(query, key, value, term, workload.dropout, is_causal)
+            grouped = workload.group_size > repeats
+            out = F.scaled_dot_product_attention(
+                query, key, value, term, workload.dropout, is_causal, enable_gqa=grouped
+            )
         return out.transpose(1, 2).to(q.dtype)
+
+    return attend
+
+
+def flash_attention_4(problem: Problem) -> Attend:
+    """With padding it gets the padded tensors and each sample's number of keys, so it copies nothing."""
+    from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
+
+    workload = problem.workload
+    options: dict[str, Any] = {"causal": workload.causal, "deterministic": workload.deterministic}
+    if workload.window is not None:
+        options["window_size"] = (workload.window, 0 if workload.causal else None)
+    function = flash_attn_func
+    if problem.key_mask is not None:
+        function, options["seqused_k"] = flash_attn_varlen_func, problem.key_mask.sum(1).int()
+
+    @torch.compiler.disable  # a compiled block calls it between two graphs
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: None = None) -> Tensor:
+        out, _ = function(q, k, v, **options)
+        return out
 
     return attend
 
@@ -105,34 +129,46 @@ def varlen(problem: Problem) -> Attend:
 
 
 @functools.cache
-def _compiled_flex() -> Callable[..., Tensor]:
+def compiled(function: Callable[..., Any], mode: str | None = None) -> Callable[..., Any]:
+    torch._dynamo.config.recompile_limit = 256  # one specialisation for each workload
+    return torch.compile(function, dynamic=False, mode=mode)
+
+
+def flex(problem: Problem, mode: str | None = None) -> Attend:
+    """Compiled FlexAttention, which skips the blocks that a mask hides. `mode` is that of `torch.compile`."""
     from torch.nn.attention.flex_attention import flex_attention
 
-    torch._dynamo.config.recompile_limit = 256  # one specialisation for each workload
-    return torch.compile(flex_attention, dynamic=False, fullgraph=True)
-
-
-def flex(problem: Problem) -> Attend:
-    """Compiled FlexAttention, which skips the blocks that padding hides."""
-    from torch.nn.attention.flex_attention import create_block_mask
-
-    assert problem.key_mask is not None
-    workload, bias, lengths = problem.workload, problem.bias, problem.key_mask.sum(1).int()
+    workload, block_mask, kernel = problem.workload, _block_mask(problem), compiled(flex_attention, mode)
     padding = max(0, FLEX_MIN_HEAD_DIM - workload.head_dim)
+    options = {"scale": workload.head_dim**-0.5, "enable_gqa": workload.group_size > 1}
 
-    def is_valid(sample: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
-        return column < lengths[sample]
-
-    block_mask = create_block_mask(is_valid, workload.batch, None, workload.q_len, workload.k_len, lengths.device)
-
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
         if padding:
             q, k, v = (F.pad(x, (0, padding)) for x in (q, k, v))
         score_mod = None if bias is None else _add_bias(bias.squeeze(0))
-        out = _compiled_flex()(*_heads_first(q, k, v), score_mod, block_mask, scale=workload.head_dim**-0.5)
-        return out.transpose(1, 2)[..., : workload.head_dim] if padding else out.transpose(1, 2)
+        out = kernel(*_heads_first(q, k, v), score_mod, block_mask, **options).transpose(1, 2)
+        return out[..., : workload.head_dim] if padding else out
 
     return attend
+
+
+def _block_mask(problem: Problem) -> Any:
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    workload = problem.workload
+    positional = workload.causal or problem.has_pattern
+    lengths = None if problem.key_mask is None else problem.key_mask.sum(1).int()
+    if lengths is None and not positional:
+        return None
+
+    def is_visible(sample: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
+        if lengths is None:
+            return problem.sees(row, column)
+        is_token = column < lengths[sample]
+        return is_token & problem.sees(row, column) if positional else is_token
+
+    batch = None if lengths is None else workload.batch
+    return create_block_mask(is_visible, batch, None, workload.q_len, workload.k_len, problem.device)
 
 
 def _add_bias(bias: Tensor) -> Callable[..., Tensor]:
@@ -140,14 +176,14 @@ def _add_bias(bias: Tensor) -> Callable[..., Tensor]:
 
 
 def cuequivariance(problem: Problem) -> Attend:
+    """Its `triangle_attention`, with our batch as the rows of one sample."""
     from cuequivariance_torch import triangle_attention
 
-    bias, key_mask = problem.bias, problem.key_mask
-    assert bias is not None and key_mask is not None
+    mask = None if problem.key_mask is None else problem.key_mask[None, :, None, None]
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
         operands = [x[None] for x in _heads_first(q, k, v)]
-        return triangle_attention(*operands, bias[None], key_mask[None, :, None, None]).squeeze(0).transpose(1, 2)
+        return triangle_attention(*operands, bias[None], mask).squeeze(0).transpose(1, 2)
 
     return attend
 
@@ -158,8 +194,8 @@ def trifast(problem: Problem) -> Attend:
     assert problem.key_mask is not None
     hidden = ~problem.key_mask[None]
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
         operands = [x.permute(2, 0, 1, 3)[None].contiguous() for x in (q, k, v)]
-        return triangle_attention(*operands, problem.bias, hidden).squeeze(0).permute(1, 2, 0, 3)
+        return triangle_attention(*operands, bias, hidden).squeeze(0).permute(1, 2, 0, 3)
 
     return attend

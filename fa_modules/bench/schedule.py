@@ -1,100 +1,89 @@
-"""Turns the chosen parts into jobs, and runs them."""
+"""Runs jobs in two phases: all workers compile and check side by side, then one at a time measures."""
 
-import itertools
-import queue
+import threading
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from fa_modules.bench import costs, layers, unet
-from fa_modules.bench.contenders import DTYPES, Contender, installed_contenders
 from fa_modules.bench.workers import InProcess, Result, Task, Worker
-from fa_modules.bench.workloads import Workload, load_workloads
-
-PARTS = ("compile", "layers", "unet", "host", "jvp", "memory")
-FIRST_CALLS = ("sdxl-self", "pixart-cross", "msa-row")  # one of each group
 
 
-@dataclass
+@dataclass(eq=False)
 class Job:
-    labels: dict[str, Any]  # how its row in the results begins
-    measure: Task | None
-    warm: Task | None = None
-    compile_rank: int = 0
+    labels: dict[str, Any]  # how its row in the results begins; with none, it gives no row
+    measure: Task | None = None
+    prepare: Task | None = None  # compiles and checks; if its result is a failure, nothing is measured
+    compile_s: float = 0  # roughly how long that takes; at 0 it runs alone, just before `measure`
+    gib: float = 0  # the GPU memory that it holds meanwhile, if that is large
     worker: int = 0
-    failed_warming: Result | None = None
+    prepared: Result | None = None
 
 
-def _job(part: str, task: Any, workload: Workload, contender: Contender, warm: Any = None) -> Job:
-    labels = {"part": part, "workload": workload.name, "contender": contender.name}
-    labels |= {"inputs": contender.inputs, "role": contender.role}
-    arguments = {"workload": workload, "contender": contender}
-    warming = partial(warm or task, **arguments) if contender.compile_rank else None
-    return Job(labels, partial(task, **arguments), warming, contender.compile_rank)
+class _Queue:
+    """Hands out the longest job whose memory fits beside that of the jobs in progress."""
+
+    def __init__(self, jobs: list[Job], budget_gib: float) -> None:
+        self.waiting = sorted(jobs, key=lambda job: -job.compile_s)
+        self.budget_gib = budget_gib
+        self.running: list[Job] = []
+        self.changed = threading.Condition()
+
+    def _fits(self, job: Job) -> bool:
+        held = sum(other.gib for other in self.running)
+        return not (held and job.gib) or held + job.gib <= self.budget_gib
+
+    def take(self) -> Job | None:
+        with self.changed:
+            self.changed.wait_for(lambda: not self.waiting or any(map(self._fits, self.waiting)))
+            if job := next(filter(self._fits, self.waiting), None):
+                self.waiting.remove(job)
+                self.running.append(job)
+            return job
+
+    def finish(self, job: Job, again: Sequence[Job] = ()) -> None:
+        with self.changed:
+            self.running.remove(job)
+            self.waiting[:0] = again
+            self.changed.notify_all()
 
 
-def plan_jobs(
-    parts: Sequence[str], workloads: list[Workload], contenders: list[Contender], backend: str, tiny: bool
-) -> list[Job]:
-    def sized(workload: Workload) -> Workload:
-        return workload.tiny() if tiny else workload
-
-    named = {contender.name: contender for contender in installed_contenders(backend)}
-    defaults = [named["ours-bf16"], named["ours-auto"]]
-    jobs = []
-    if "compile" in parts:
-        chosen = [sized(workload) for workload in load_workloads() if workload.name in FIRST_CALLS]
-        jobs += [_job("compile", costs.first_call, *pair) for pair in itertools.product(chosen, defaults)]
-    if "layers" in parts:
-        for workload, contender in itertools.product(workloads, contenders):
-            if contender.enters is None or contender.enters(workload):
-                jobs.append(_job("layers", layers.measure, sized(workload), contender, warm=layers.check))
-    if "unet" in parts:
-        config, batch = (unet.TINY, 1) if tiny else (unet.SD15, unet.BATCH)
-        measure = partial(unet.measure, config=config, batch=batch, backend=backend)
-        jobs.append(Job({"part": "unet"}, measure, partial(unet.load_libraries, config=config), compile_rank=5))
-        for workload, contender in itertools.product([] if tiny else unet.LAYERS, defaults):
-            jobs.append(Job({}, None, partial(layers.check, workload=workload, contender=contender), compile_rank=2))
-    if "host" in parts:
-        for inputs in DTYPES:
-            task = partial(costs.host_time, workload=sized(costs.TINY_CALL), inputs=inputs, backend=backend)
-            jobs.append(Job({"part": "host", "inputs": inputs}, task, task, compile_rank=2))
-    if "jvp" in parts:
-        jobs += [_job("jvp", costs.jvp, sized(costs.JVP), named[name]) for name in ("ours-bf16", "eager-bf16")]
-    if "memory" in parts:
-        fallback = Contender("fallback", "fp32", "ours", costs.chunked_fallback)
-        for contender, length in itertools.product([*defaults, fallback], costs.LENGTHS):
-            jobs.append(_job("memory", costs.peak_memory, sized(costs.long_workload(length)), contender))
-            jobs[-1].compile_rank = 0  # by then the others have compiled its kernels
-    return jobs
-
-
-def run_jobs(jobs: list[Job], workers: Sequence[Worker | InProcess]) -> Iterator[Result]:
-    """Yields each job's row as soon as it is known."""
+def run_jobs(jobs: list[Job], workers: Sequence[Worker | InProcess], budget_gib: float) -> Iterator[Result]:
+    """Yields each job's row as soon as it is known. `budget_gib` bounds the large jobs that are prepared at once."""
     first_calls = [job for job in jobs if job.labels.get("part") == "compile"]
-    jobs = [job for job in jobs if job.labels.get("part") != "compile"]
+    jobs = [job for job in jobs if job not in first_calls]
+    queue = _Queue([job for job in jobs if job.prepare and job.compile_s], budget_gib)
+
+    def work(index: int) -> None:
+        worker, held = workers[index], list[Job]()  # the jobs whose compiled code this process holds
+        while job := queue.take():
+            restarts, lost = worker.restarts, list[Job]()
+            try:
+                job.worker, result = index, _prepare(job, worker)
+                if "out of memory" not in result.get("failure", ""):  # alone, it may find room
+                    job.prepared = result
+                if worker.restarts != restarts:  # else they would compile again while all others wait to measure
+                    lost, held = held, []
+                elif "failure" not in result:
+                    held.append(job)
+            finally:
+                queue.finish(job, again=lost)
+
     with ThreadPoolExecutor(len(workers)) as threads:
         # One for each process, since only its first job finds nothing compiled in memory.
         yield from threads.map(_row, first_calls, workers)
-
-        waiting: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        for job in [*sorted(jobs, key=lambda job: -job.compile_rank), *[None] * len(workers)]:
-            waiting.put(job)
-        list(threads.map(partial(_warm, waiting), range(len(workers)), workers))
-    yield from (_row(job, workers[job.worker]) for job in jobs if job.measure)
+        list(threads.map(work, range(len(workers))))
+    yield from (_row(job, workers[job.worker]) for job in jobs if job.labels)
 
 
-def _warm(waiting: "queue.SimpleQueue[Job | None]", index: int, worker: Worker | InProcess) -> None:
-    while job := waiting.get():
-        if job.warm:
-            job.worker = index
-            result = worker.run(job.warm)
-            if "failure" in result and "OutOfMemory" not in result["failure"]:  # alone, it may find room
-                job.failed_warming = result
+def _prepare(job: Job, worker: Worker | InProcess) -> Result:
+    if job.prepare is None:
+        return {}
+    start = time.perf_counter()
+    return worker.run(job.prepare) | {"prepare_s": round(time.perf_counter() - start, 1)}
 
 
 def _row(job: Job, worker: Worker | InProcess) -> Result:
-    assert job.measure
-    return job.labels | (job.failed_warming or worker.run(job.measure))
+    row = job.labels | (job.prepared or _prepare(job, worker))
+    return row if "failure" in row or job.measure is None else row | worker.run(job.measure)

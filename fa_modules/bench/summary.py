@@ -6,20 +6,19 @@ from typing import Any, NamedTuple
 
 Row = dict[str, Any]
 
-SETS: dict[str, Callable[[Row], bool]] = {
-    "dense": lambda shape: shape["group"] == "dense",
+# Summed up beside each group of workloads.
+OTHER_SETS: dict[str, Callable[[Row], bool]] = {
     "dense, head dim ≤ 256": lambda shape: shape["group"] == "dense" and shape["head_dim"] <= 256,
     "dense, head dim ≤ 128": lambda shape: shape["group"] == "dense" and shape["head_dim"] <= 128,
-    "masked": lambda shape: shape["group"] == "masked",
     "dense and masked": lambda shape: shape["group"] in ("dense", "masked"),
-    "pair": lambda shape: shape["group"] == "pair",
     "pair and MSA": lambda shape: shape["group"] == "pair" or shape["name"].startswith("msa"),
+    "all, head dim ≤ 256": lambda shape: shape["head_dim"] <= 256,
     "all": lambda shape: True,
 }
 
 
 class Comparison(NamedTuple):
-    """One of our rows beside the peers that had the same inputs."""
+    """One of our rows beside the peers that had the same inputs, and use TF32 only if ours is no more exact."""
 
     row: Row
     fastest: Row
@@ -45,48 +44,71 @@ def measured(results: Row, part: str) -> list[Row]:
 
 def compare(rows: list[Row], row: Row) -> Comparison | None:
     alike = [other for other in rows if (other["workload"], other["inputs"]) == (row["workload"], row["inputs"])]
-    rivals = [other for other in alike if other["role"] in ("fused", "eager")]
+    fair = [other for other in alike if row.get("tf32") or not other.get("tf32")]
+    rivals = [other for other in fair if other["role"] in ("fused", "eager")]
     fused = [other for other in rivals if other["role"] == "fused" and other["peak_mib"]]
     if not rivals:
         return None
     return Comparison(row, min(rivals, key=milliseconds), min(fused, key=lambda x: x["peak_mib"], default=None))
 
 
-def our_comparisons(results: Row) -> dict[str, dict[str, Comparison]]:
+def _against_stock(row: Row) -> Comparison:
+    """A model's row holds both sides."""
+    ours = row | {"step_plain_ms": row["ms"], "errors": {"from stock": row["difference"]}}
+    stock = {"contender": "stock", "step_plain_ms": row["stock_ms"], "peak_mib": row["stock_peak_mib"]}
+    return Comparison(ours, stock, stock if stock["peak_mib"] else None)
+
+
+def our_comparisons(results: Row, part: str = "layers") -> dict[str, dict[str, Comparison]]:
     """By contender and workload."""
-    rows = measured(results, "layers")
+    rows = measured(results, part)
     found: dict[str, dict[str, Comparison]] = {}
     for row in rows:
-        if row["role"] == "ours" and (comparison := compare(rows, row)):
+        if row["role"] == "ours" and (comparison := _against_stock(row) if part == "models" else compare(rows, row)):
             found.setdefault(row["contender"], {})[row["workload"]] = comparison
     return found
 
 
+def names_in(results: Row, part: str) -> list[str]:
+    """The workloads, blocks or models that have a row, measured or not."""
+    return list(dict.fromkeys(row["workload"] for row in results["rows"] if row["part"] == part))
+
+
+def _sets(results: Row, part: str) -> dict[str, list[str]]:
+    if part == "models":
+        return {"whole models": names_in(results, part)}
+    shapes = results["workloads"] if part == "layers" else results.get("blocks", [])
+    sets: dict[str, list[str]] = {}
+    for shape in shapes:
+        sets.setdefault(shape["group"], []).append(shape["name"])
+    if part == "layers":
+        sets |= {name: [shape["name"] for shape in shapes if belongs(shape)] for name, belongs in OTHER_SETS.items()}
+    return sets
+
+
 def summarise(results: Row) -> list[Row]:
-    """For each of our modes and each set of workloads: geometric means, and the worst cases."""
-    comparisons = our_comparisons(results)
+    """For each of our modes and each set of workloads, blocks or models: geometric means, and the worst cases."""
     summary = []
-    for contender, by_workload in comparisons.items():
-        for name, belongs in SETS.items():
-            wanted = [shape["name"] for shape in results["workloads"] if belongs(shape)]
-            present = [by_workload[workload] for workload in wanted if workload in by_workload]
-            if not present:
-                continue
-            worst = min(present, key=lambda comparison: comparison.speedup)
-            summary.append(
-                {
-                    "contender": contender,
-                    "set": name,
-                    "measured": len(present),
-                    "of": len(wanted),
-                    "speedup": statistics.geometric_mean(comparison.speedup for comparison in present),
-                    "worst_speedup": worst.speedup,
-                    "worst_workload": worst.row["workload"],
-                    "worst_memory_ratio": max(filter(None, (x.memory_ratio for x in present)), default=None),
-                    "worst_error": max(max(comparison.row["errors"].values()) for comparison in present),
-                }
-            )
+    for part in ("layers", "blocks", "models"):
+        for contender, by_workload in our_comparisons(results, part).items():
+            for name, wanted in _sets(results, part).items():
+                if present := [by_workload[workload] for workload in wanted if workload in by_workload]:
+                    counts = {"measured": len(present), "of": len(wanted)}
+                    summary.append({"contender": contender, "set": name} | counts | _figures(present))
     return summary
+
+
+def _figures(comparisons: list[Comparison]) -> Row:
+    worst = min(comparisons, key=lambda comparison: comparison.speedup)
+    memory_ratios = [ratio for comparison in comparisons if (ratio := comparison.memory_ratio)]
+    return {
+        "speedup": statistics.geometric_mean(comparison.speedup for comparison in comparisons),
+        "worst_speedup": worst.speedup,
+        "worst_workload": worst.row["workload"],
+        "memory_ratio": statistics.geometric_mean(memory_ratios) if memory_ratios else None,
+        "worst_memory_ratio": max(memory_ratios, default=None),
+        "worst_error": max(max(comparison.row["errors"].values()) for comparison in comparisons),
+    }
 
 
 def cost_of_auto(results: Row) -> dict[str, float]:

@@ -1,7 +1,5 @@
 """Forward and backward of a whole Stable Diffusion 1.5 UNet with random weights, stock and swapped."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -47,17 +45,6 @@ SETTINGS = {
 }
 
 
-@contextlib.contextmanager
-def _tf32(setting: Setting) -> Iterator[None]:
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    before = cudnn.allow_tf32, matmul.allow_tf32
-    cudnn.allow_tf32, matmul.allow_tf32 = setting.tf32_convolutions, setting.tf32_matmuls
-    try:
-        yield
-    finally:
-        cudnn.allow_tf32, matmul.allow_tf32 = before
-
-
 class _Trainer:
     def __init__(self, device: torch.device, config: dict[str, Any], batch: int) -> None:
         from diffusers import UNet2DConditionModel
@@ -73,7 +60,7 @@ class _Trainer:
     def step(self, setting: Setting) -> list[Tensor]:
         """Returns the gradients of the query projections."""
         self.model.zero_grad()
-        with _tf32(setting):
+        with meters.tf32(setting.tf32_matmuls, setting.tf32_convolutions):
             with torch.autocast(self.device.type, torch.bfloat16, enabled=setting.autocast):
                 prediction = self.model(self.latents, self.timesteps, self.text).sample
             F.mse_loss(prediction.float(), self.noise).backward()

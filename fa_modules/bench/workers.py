@@ -1,6 +1,6 @@
-"""Processes that compile side by side and then measure one at a time.
+"""The processes in which jobs run.
 
-A job is measured by the process that warmed it, so nothing is traced or loaded twice. A job that crashes or hangs
+A job is measured by the process that prepared it, so nothing is traced or loaded twice. A job that crashes or hangs
 costs its own result and its process, never the run.
 """
 
@@ -48,6 +48,7 @@ def _serve(connection: Connection, device: torch.device) -> None:
 class Worker:
     def __init__(self, device: torch.device, timeout: float) -> None:
         self.device, self.timeout = device, timeout
+        self.restarts = 0
         self._start()
 
     def _start(self) -> None:
@@ -70,6 +71,7 @@ class Worker:
             self.stop()
             self.process.join()
             self._start()
+            self.restarts += 1
         return result
 
     def stop(self) -> None:
@@ -78,6 +80,8 @@ class Worker:
 
 class InProcess:
     """Takes a worker's place, for debuggers and profilers."""
+
+    restarts = 0
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -1,4 +1,4 @@
-"""The shapes that are timed, and their inputs."""
+"""The shapes that are timed, and the file that lists them."""
 
 import dataclasses
 import json
@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 BUILT_IN = Path(__file__).with_name("workloads.json")
+PATTERNS = ("frames", "tiles")
 
 
 @dataclass(frozen=True)
@@ -25,10 +23,22 @@ class Workload:
     dropout: float = 0.0
     min_valid: float | None = None  # keys are right-padded, to lengths spread evenly from this share to all
     pair_bias: bool = False  # a trainable [1, heads, q_len, k_len]
+    kv_heads: int | None = None  # fewer than `heads` gives grouped-query attention
+    window: int | None = None  # how many keys behind its own position a query sees
+    pattern: str | None = None  # one of PATTERNS; `Problem.sees` defines them
+    span: int | None = None  # the tokens in a frame, or in a row of the grid
+    deterministic: bool = False  # every contender must give the same gradients twice
+
+    @property
+    def group_size(self) -> int:
+        """How many query heads share a key head."""
+        return self.heads // (self.kv_heads or self.heads)
 
     def tiny(self) -> "Workload":
-        sizes = {"batch": 2, "heads": 2, "q_len": 32, "k_len": 32, "head_dim": 16}
-        return dataclasses.replace(self, **sizes)  # type: ignore[arg-type]
+        sizes: dict[str, Any] = {"batch": 2, "heads": 2, "q_len": 32, "k_len": 32, "head_dim": 16}
+        optional = {"kv_heads": 1, "window": 8, "span": 4}
+        sizes |= {key: size for key, size in optional.items() if getattr(self, key) is not None}
+        return dataclasses.replace(self, **sizes)
 
 
 def load_workloads(path: Path = BUILT_IN) -> list[Workload]:
@@ -59,50 +69,24 @@ def _checked(entry: Any, number: int) -> Workload:
         is_share = type(value) in (int, float) and 0 <= value <= 1
         if key in ("name", "group"):
             holds, expected = isinstance(value, str) and bool(value), "a name"
-        elif key in ("causal", "pair_bias"):
+        elif key in ("causal", "pair_bias", "deterministic"):
             holds, expected = isinstance(value, bool), "true or false"
         elif key == "dropout":
             holds, expected = is_share and value < 1, "a number from 0 to below 1"
         elif key == "min_valid":
             holds, expected = is_share or value is None, "a number from 0 to 1, or null"
+        elif key == "pattern":
+            holds, expected = value is None or value in PATTERNS, f"one of {', '.join(PATTERNS)}, or null"
+        elif key == "window":
+            holds, expected = value is None or (type(value) is int and value >= 0), "a whole number, or null"
+        elif key in ("kv_heads", "span") and value is None:
+            continue
         else:
             holds, expected = type(value) is int and value > 0, "a whole number above 0"
         if not holds:
             raise ValueError(f"{key} of workload {number} is {value!r}, not {expected}")
+    if workload.heads % (workload.kv_heads or 1):
+        raise ValueError(f"kv_heads of workload {number} is {workload.kv_heads}, which does not divide its heads")
+    if (workload.pattern is None) != (workload.span is None):
+        raise ValueError(f"workload {number} has only one of pattern and span, which go together")
     return dataclasses.replace(workload, dropout=float(workload.dropout))
-
-
-@dataclass(frozen=True)
-class Problem:
-    """The tensors of a workload; q, k, v and `grad_out` are `[batch, length, heads, head_dim]`."""
-
-    workload: Workload
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    grad_out: Tensor
-    bias: Tensor | None
-    key_mask: Tensor | None
-
-    @property
-    def leaves(self) -> list[Tensor]:
-        return [self.q, self.k, self.v] + ([] if self.bias is None else [self.bias])
-
-
-def make_problem(workload: Workload, dtype: torch.dtype, device: torch.device) -> Problem:
-    generator = torch.Generator(device).manual_seed(0)
-
-    def normal(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device=device, dtype=dtype)
-
-    lengths = (workload.q_len, workload.k_len, workload.k_len, workload.q_len)
-    q, k, v, grad_out = (normal(workload.batch, length, workload.heads, workload.head_dim) for length in lengths)
-    bias = normal(1, workload.heads, workload.q_len, workload.k_len) if workload.pair_bias else None
-    key_mask = None
-    if workload.min_valid is not None:
-        valid = torch.linspace(workload.min_valid, 1, workload.batch, device=device) * workload.k_len
-        key_mask = torch.arange(workload.k_len, device=device) < valid.round().clamp(min=1)[:, None]
-    problem = Problem(workload, q, k, v, grad_out, bias, key_mask)
-    for leaf in problem.leaves:
-        leaf.requires_grad_()
-    return problem
