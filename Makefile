@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST_TRITON := .venv/oldest-triton
+VERSION_ENVS ?= .venv/versions
+UV := $(VERSION_ENVS)/uv/bin/uv
 
 # Python compiles the few modules that get imported, once; pip would spend a minute on all of them.
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test lint bench
+.PHONY: train test test-oldest test-newest lint bench
 
 train: .venv/installed
 	$(BIN)/python train.py $(ARGS)
@@ -15,6 +17,10 @@ train: .venv/installed
 test: lint $(OLDEST_TRITON)
 	OLDEST_TRITON=$(OLDEST_TRITON) $(BIN)/python -m pytest -n auto --dist loadgroup -m "not huge" $(ARGS)
 	if command -v nvidia-smi > /dev/null; then $(BIN)/python -m pytest -m huge tests/kernels; fi
+
+# The tests on the oldest versions that pyproject.toml declares, or on the newest that exist. Each takes about 7 GB.
+test-oldest test-newest: test-%: $(VERSION_ENVS)/%/installed
+	$(VERSION_ENVS)/$*/bin/python -m pytest -n auto --dist loadgroup -m "not huge" $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -33,3 +39,16 @@ bench: .venv/installed
 $(OLDEST_TRITON): | .venv/installed
 	mkdir -p $@
 	if [ "$$(uname)" = Linux ]; then $(PIP_INSTALL) --no-deps --target $@ triton==3.6.0; fi
+
+# Only uv can resolve to the lowest versions. The floors are those that users install: test tools take any that fits.
+$(VERSION_ENVS)/oldest/installed: RESOLUTION := lowest-direct
+$(VERSION_ENVS)/newest/installed: RESOLUTION := highest
+$(VERSION_ENVS)/oldest/installed $(VERSION_ENVS)/newest/installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --clear --seed --python $(PYTHON) $(@D)
+	$(UV) pip compile --quiet --python $(@D) --resolution $(RESOLUTION) --extra train --extra bench $< -o $(@D)/pins.txt
+	$(UV) pip install --quiet --python $(@D) --constraint $(@D)/pins.txt --editable ".[dev]"
+	touch $@
+
+$(VERSION_ENVS)/uv/bin/uv:
+	$(PYTHON) -m venv $(VERSION_ENVS)/uv
+	$(VERSION_ENVS)/uv/bin/python -m pip install --quiet uv

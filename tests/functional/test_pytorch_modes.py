@@ -221,6 +221,7 @@ def test_a_sign_or_zeros_that_pytorch_keeps_as_a_flag(settings, device):
     assert not grad.any()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch no longer has torch.jit.trace")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
 @on_routes("fallback", "kernels")
 def test_a_jit_trace_holds_no_values(settings, device):

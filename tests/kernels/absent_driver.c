@@ -19,6 +19,7 @@ CUresult cuGetErrorString(CUresult error, const char **text) { *text = "the abse
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute name, CUdevice device) { *value = 232448; return 0; }
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute name, int value) { return 0; }
 CUresult cuFuncSetCacheConfig(CUfunction function, CUfunc_cache config) { return 0; }
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) { *status = 0; return 0; }
 CUresult cuModuleUnload(CUmodule module) { unloaded[(uintptr_t)module] = 1; return 0; }
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
