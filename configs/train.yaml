@@ -42,7 +42,7 @@ matmul_precision: highest # high lets linear layers use TF32
 
 checkpoint:
   every_n_steps: 500
-  keep: 2 # null keeps all
+  keep: ${oc.select:inherited.keep,2} # a resumed run's own, else 2; null keeps all
 
 evaluation: # validation loss and a picture of samples, also after the last step
   every_n_steps: 1000

@@ -1,27 +1,59 @@
-"""Checkpoints: Lightning's dictionary, plus our format version, the config and the objective under "fa_modules"."""
+"""Checkpoint files: Lightning's dictionary, plus our record of the run under "fa_modules"."""
 
 import re
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from fa_modules.training.errors import InputError, listing
+from fa_modules.training.errors import InputError
 from fa_modules.training.files import replacing
 
 FORMAT_VERSION = 1
 
 
+class DamagedError(InputError):
+    """The file is not what was written: it is cut short, or its checksums do not match."""
+
+
 class CheckpointWriter(TorchCheckpointIO):
-    def __init__(self, config: dict[str, Any], objective: dict[str, str]) -> None:
+    def __init__(self, record: Mapping[str, Any]) -> None:
         super().__init__()
-        self.record = {"format_version": FORMAT_VERSION, "config": config, "objective": objective}
+        self.record = {"format_version": FORMAT_VERSION, **record}
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
         with replacing(Path(path)) as file:
             torch.save({**checkpoint, "fa_modules": self.record}, file)
+
+
+class Pruner:
+    """Deletes a checkpoint only when both this run's `keep` and that of the run which saved it allow."""
+
+    def __init__(self, output_dir: Path, keep: int | None) -> None:
+        self.output_dir, self.keep = output_dir, keep
+        self._keep_when_saved: dict[Path, int | None] = {}
+
+    def prune(self) -> None:
+        for partial in self.output_dir.glob("checkpoints/.*.partial"):  # left by a kill during a save
+            partial.unlink()
+        if self.keep is None:
+            return
+        newest_first = saved_in(self.output_dir)[::-1]
+        for newer_count, path in enumerate(newest_first[self.keep :], self.keep):
+            promised = self._promised(path)
+            if promised is not None and newer_count >= promised:
+                path.unlink()
+
+    def _promised(self, path: Path) -> int | None:
+        if path not in self._keep_when_saved:
+            try:
+                self._keep_when_saved[path] = load(path)["fa_modules"]["config"]["checkpoint"]["keep"]
+            except InputError:  # what we cannot read is not ours to delete
+                self._keep_when_saved[path] = None
+        return self._keep_when_saved[path]
 
 
 def path_for(output_dir: Path, step: int) -> Path:
@@ -35,72 +67,38 @@ def saved_in(folder: Path) -> list[Path]:
     return sorted(steps, key=steps.__getitem__)
 
 
-def prune(output_dir: Path, keep: int | None) -> None:
-    """Delete all but the newest `keep` checkpoints, and what a killed save has left behind."""
-    old = saved_in(output_dir)[:-keep] if keep else []
-    for path in [*old, *output_dir.glob("checkpoints/.*.partial")]:
-        path.unlink()
-
-
-def choose(ckpt_path: str | None, output_dir: Path) -> Path | None:
-    """The checkpoint to resume from. A folder that holds a run only ever continues it, so nothing is overwritten."""
-    own = saved_in(output_dir)
-    if ckpt_path == "last":
-        return own[-1] if own else None
-    path = None if ckpt_path is None else Path(str(ckpt_path)).expanduser()
-    if path is not None and not path.is_file():
-        found = saved_in(path)
-        if not found:
-            raise InputError(f"ckpt_path: expected a checkpoint, a run's folder or 'last'; found none at {path}")
-        path = found[-1]
-    if own and (path is None or not path.samefile(own[-1])):
-        raise InputError(
-            f"output_dir: {output_dir} already holds a run, up to {own[-1].name}. "
-            "Continue it with ckpt_path=last, or choose another output_dir."
-        )
-    return path
-
-
 def read(path: Path) -> dict[str, Any]:
+    """The checkpoint, after a check of the CRC-32 that torch.save stores with each tensor and torch.load ignores."""
+    try:
+        file = path.open("rb")
+    except PermissionError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}") from error
+    except FileNotFoundError as error:  # a broken link, or rank 0 has just set it aside
+        raise DamagedError(f"{path} is missing") from error
+    try:
+        with file, zipfile.ZipFile(file) as archive:
+            failed_entry = archive.testzip()
+    except Exception as error:  # a damaged archive fails in many ways
+        raise DamagedError(f"{path} is damaged, or is no checkpoint ({error})") from error
+    if failed_entry is not None:
+        raise DamagedError(f"{path} is damaged (its content does not match its checksums)")
+    return load(path)
+
+
+def load(path: Path) -> dict[str, Any]:
+    """Like `read`, but quick: it maps the tensors without checking them."""
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except Exception as error:  # a damaged archive fails in many ways
-        raise InputError(f"ckpt_path: {path} is damaged, or is no checkpoint ({type(error).__name__})") from error
+    except Exception as error:
+        raise InputError(f"{path} is damaged, or is no checkpoint ({type(error).__name__})") from error
     if not isinstance(checkpoint, dict) or "fa_modules" not in checkpoint:
-        raise InputError(
-            f"ckpt_path: {path} was not written by this trainer. For a diffusers model use model.pretrained"
-        )
+        raise InputError(f"{path} was not written by this trainer. For a diffusers model use model.pretrained")
     version = checkpoint["fa_modules"]["format_version"]
     if version > FORMAT_VERSION:
         raise InputError(
-            f"ckpt_path: {path} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade fa-modules"
+            f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade fa-modules"
         )
     return checkpoint
-
-
-def changed_settings(
-    checkpoint: dict[str, Any], config: dict[str, Any], objective: dict[str, str], weights: dict[str, torch.Tensor]
-) -> list[str]:
-    """The settings that have changed since the checkpoint was written. Raises if they make it another model."""
-    record = checkpoint["fa_modules"]
-    before, now = dict(_flatten(record["config"])) | record["objective"], dict(_flatten(config)) | objective
-    changes = {
-        key: f"{key} was {before[key]!r}, is {now[key]!r}"
-        for key in before
-        if key in now and before[key] != now[key] and key not in ("ckpt_path", "output_dir")
-    }
-    # These change what the weights mean without changing their shapes.
-    meaning = {"task._target_", "model.heads", "model.head_dim", *objective}
-    if _place(before.get("model.text_encoder")) != _place(now.get("model.text_encoder")):
-        meaning.add("model.text_encoder")
-    if (before.get("model.pretrained") is None) != (now.get("model.pretrained") is None):
-        meaning.add("model.pretrained")  # it brings the architecture, but its folder may move
-    if _shapes(checkpoint["state_dict"]) != _shapes(weights) or meaning & changes.keys():
-        raise InputError(
-            "ckpt_path: the checkpoint holds another model than the config describes. "
-            f"Repeat the settings of its run:{listing(list(changes.values()))}"
-        )
-    return list(changes.values())
 
 
 def final_weights(checkpoint: dict[str, Any]) -> dict[str, torch.Tensor]:
@@ -108,19 +106,3 @@ def final_weights(checkpoint: dict[str, Any]) -> dict[str, torch.Tensor]:
     state = checkpoint["state_dict"]
     prefix = "ema." if any(key.startswith("ema.") for key in state) else "network."
     return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-
-
-def _place(name: str | None) -> Path | None:
-    return None if name is None else Path(name).resolve()
-
-
-def _shapes(weights: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
-    return {key: value.shape for key, value in weights.items()}
-
-
-def _flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

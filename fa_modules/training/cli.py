@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from unittest.mock import patch
 
-from fa_modules.training.errors import InputError, NonFiniteError
+from fa_modules.training.errors import DiskFullError, InputError, NonFiniteError
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
 
 
 def main() -> None:
-    missing = [name for name in ("hydra", "lightning", "diffusers") if find_spec(name) is None]
+    missing = [name for name in ("hydra", "lightning", "diffusers", "ftfy") if find_spec(name) is None]
     if missing:
         raise SystemExit(f"Training needs {', '.join(missing)}. Install the extra: pip install 'fa-modules[train]'")
     import hydra
@@ -41,6 +41,7 @@ def _job(config: "DictConfig") -> None:
     from hydra.core.hydra_config import HydraConfig
     from hydra.types import RunMode
 
+    from fa_modules.training.memory import OutOfMemoryError
     from fa_modules.training.run import run
 
     # Lightning's notices repeat ours, and its own handler would print its warnings a second time.
@@ -53,5 +54,5 @@ def _job(config: "DictConfig") -> None:
         config.output_dir = str(Path(str(config.output_dir), str(hydra.job.num)))
     try:
         run(config)
-    except (InputError, NonFiniteError) as error:
+    except (InputError, NonFiniteError, DiskFullError, OutOfMemoryError) as error:
         raise SystemExit(f"Error: {error}") from None

@@ -1,6 +1,6 @@
 """Composes a run's config, and checks the settings that belong to no group."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import hydra
@@ -78,8 +78,18 @@ def with_text_quoted(argument: str) -> str:
     return f"{key}=" + ",".join(QuotedString(part, Quote.single).with_quotes() for part in value.split(","))
 
 
-def checked(hydra_config: DictConfig) -> dict[str, Any]:
-    """The config as plain containers, which a checkpoint can hold. Each group checks its own keys."""
+def inherits(hydra_config: DictConfig, group: str, key: str) -> bool:
+    """Whether the user has left this key to its inherited default."""
+    as_written: Any = OmegaConf.to_container(hydra_config[group])
+    return f"inherited.{key}" in str(as_written.get(key))
+
+
+def checked(hydra_config: DictConfig, inherited: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The config as plain containers, which a checkpoint can hold. Each group checks its own keys.
+
+    A default written as `${oc.select:inherited.NAME,VALUE}` is `inherited[NAME]` where that exists. This is how a
+    resumed run or a pretrained model supplies a default, while a value that the user gives always wins.
+    """
     if key := min(OmegaConf.missing_keys(hydra_config), default=None):
         raise InputError(f"{key} has no default: add {key}=... to the command")
     as_written: Any = OmegaConf.to_container(hydra_config)
@@ -90,7 +100,8 @@ def checked(hydra_config: DictConfig) -> dict[str, Any]:
         _check_keys(f"{name}.", as_written[name], keys)
     if as_written["ckpt_path"] == "last" and "FA_TRAIN_RUN" in str(as_written["output_dir"]):
         raise InputError("ckpt_path: 'last' looks in output_dir, which by default is a new folder. Add output_dir=...")
-    config: Any = OmegaConf.to_container(hydra_config, resolve=True)
+    config: Any = OmegaConf.to_container(OmegaConf.create({**as_written, "inherited": inherited or {}}), resolve=True)
+    del config["inherited"]
     require(bool(config["output_dir"]), "output_dir", "a folder", config["output_dir"])
     require_int("seed", config["seed"], 0)
     require_choice("matmul_precision", config["matmul_precision"], ("highest", "high", "medium"))

@@ -13,6 +13,10 @@ class NonFiniteError(FloatingPointError):
     """Training has diverged."""
 
 
+class DiskFullError(OSError):
+    """The run's folder has no room for what it must write."""
+
+
 def require(holds: bool, key: str, expected: str, got: Any) -> None:
     if not holds:
         raise InputError(f"{key}: expected {expected}, got {got!r}")

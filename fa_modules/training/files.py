@@ -1,10 +1,14 @@
 """Finding the user's files, and writing ours."""
 
+import errno
+import itertools
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+import ftfy
 
 from fa_modules.training.errors import InputError
 
@@ -46,6 +50,12 @@ def walk(top: Path) -> list[Path]:
     return files
 
 
+def decode(content: bytes, encoding: str | None = None) -> tuple[str, str]:
+    """The text without byte-order marks, and its encoding: the one given, or else a guess."""
+    text, encoding = (content.decode(encoding), encoding) if encoding else ftfy.guess_bytes(content)
+    return text.replace("\ufeff", ""), encoding
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a file so that a crash leaves the old one or the new one, never half of one."""
@@ -57,5 +67,33 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+        _sync_folder(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Without this, a power cut could undo the rename and keep the deletion of older checkpoints that follows it."""
+    with suppress(OSError):  # Windows and some network file systems cannot open or sync a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def numbered(path: Path) -> Iterator[Path]:
+    """`path`, and then names to try if it is taken: a.png, a-2.png, a-3.png."""
+    yield path
+    for number in itertools.count(2):
+        yield path.with_stem(f"{path.stem}-{number}")
+
+
+def why_disk_full(error: BaseException | None) -> str | None:
+    """The system's words, if a full disk or quota led to `error`. torch.save and safetensors raise their own types."""
+    reasons = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+    while error is not None:
+        if reason := next((reason for reason in reasons if reason in str(error)), None):
+            return reason
+        error = error.__context__
+    return None

@@ -19,6 +19,8 @@ from torch import Tensor
 from fa_modules.training.errors import NonFiniteError
 from fa_modules.training.files import replacing
 
+_UNREADABLE = (KeyError, TypeError, ValueError, csv.Error)
+
 log = logging.getLogger(__name__)
 
 
@@ -69,6 +71,24 @@ def _peak_memory(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def logged_at(path: Path, step: int) -> set[str] | None:
+    """The columns that have a value at `step` in a metrics.csv, or None if another program has rewritten it."""
+    try:
+        rows = [row for row in _rows(_text(path)) if int(row["step"]) == step]
+    except _UNREADABLE:
+        return None
+    return {name for row in rows for name, value in row.items() if value}
+
+
+def _text(path: Path) -> str:
+    return path.read_text(encoding="utf-8-sig") if path.exists() else ""
+
+
+def _rows(text: str) -> csv.DictReader:
+    lines = text.split("\n")
+    return csv.DictReader(lines if "," in lines[-1] else lines[:-1])  # a killed run may have left half a step
+
+
 class CsvLog(Logger):
     """Unlike Lightning's CSV logger, this one keeps the rows up to the step that a run resumes from."""
 
@@ -93,8 +113,8 @@ class CsvLog(Logger):
 
     def _rewrite(self, new_columns: list[str]) -> None:
         try:
-            table = self._table(self.path.read_text(encoding="utf-8-sig") if self.path.exists() else "", new_columns)
-        except (KeyError, TypeError, ValueError, csv.Error):  # a spreadsheet program has saved it in its own way
+            table = self._table(_text(self.path), new_columns)
+        except _UNREADABLE:  # a spreadsheet program has saved it in its own way
             names = (self.path.with_suffix(f".{number}.csv") for number in itertools.count(1))
             aside = self.path.rename(next(name for name in names if not name.exists()))
             log.warning(f"{self.path} is no longer as it was written. Its rows are kept in {aside.name}.")
@@ -103,8 +123,7 @@ class CsvLog(Logger):
             file.write(table.encode())
 
     def _table(self, text: str, new_columns: list[str]) -> str:
-        lines = text.split("\n")
-        reader = csv.DictReader(lines if "," in lines[-1] else lines[:-1])  # a killed run may have left half a step
+        reader = _rows(text)
         rows = [row for row in reader if self.columns or 0 < int(row["step"]) <= self.steps_done]
         columns = list(dict.fromkeys([*(reader.fieldnames or []), *new_columns]))
         table = io.StringIO()

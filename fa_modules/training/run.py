@@ -1,12 +1,9 @@
 """From a config to a finished run."""
 
-import inspect
 import logging
 import os
-import shutil
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +17,22 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 from omegaconf import DictConfig, OmegaConf
 
-from fa_modules.training import checkpoints
+from fa_modules.training import checkpoints, memory, resuming, run_folder
 from fa_modules.training.attention import Attention
 from fa_modules.training.audit_callback import AuditCallback
 from fa_modules.training.batches import Batches
-from fa_modules.training.config import checked, compose
+from fa_modules.training.building import build_task, call
+from fa_modules.training.config import checked, compose, inherits
 from fa_modules.training.errors import InputError, listing, require
-from fa_modules.training.files import holds_a_run, write_config
+from fa_modules.training.files import write_config
 from fa_modules.training.metrics import CsvLog
-from fa_modules.training.optimizer import Optimizer
-from fa_modules.training.seeding import CPU, reseed
+from fa_modules.training.resuming import ResumePoint
+from fa_modules.training.run_log import RunLog, quieten_other_ranks, run_log
+from fa_modules.training.sharding import ShardedStrategy
 from fa_modules.training.supervisor import Supervisor
 from fa_modules.training.task import Task
 
-RESULTS = ("config.yaml", "metrics.csv", "samples.png", "export")
+UNET = "fa_modules.training.diffusion.unet"
 
 log = logging.getLogger(__name__)
 
@@ -46,104 +45,92 @@ def train(overrides: Sequence[str] = ()) -> Path:
 def run(hydra_config: DictConfig) -> Path:
     config = checked(hydra_config)
     output_dir = Path(str(config["output_dir"])).expanduser()
-    resume_from = checkpoints.choose(config["ckpt_path"], output_dir)
-    _refuse_to_overwrite(output_dir)
-    torch.set_float32_matmul_precision(config["matmul_precision"])
-
-    attention = _call("attention", Attention, **config["attention"])
-    task, batches = build_task(config, attention)
-    steps_done, changes = _check_checkpoint(resume_from, config, task, output_dir) if resume_from else (0, [])
-    trainer = _build_trainer(config, task, output_dir, steps_done, _callbacks(config, task, batches, output_dir))
-    with trainer.precision_plugin.forward_context():
-        backend = attention.describe(trainer.strategy.root_device)
-
-    with _run_log(output_dir, config):
-        size = sum(parameter.numel() for parameter in task.network.parameters())
-        log.info(f"Model: {type(task.network).__name__}, {size:,} parameters")
-        if objective := task.objective():
-            log.info(f"Objective: {', '.join(f'{name} {value}' for name, value in objective.items())}")
-        log.info(f"Data: {len(batches.training_indices):,} examples, and {len(batches.validation_indices)} held out")
-        log.info(f"Device: {trainer.world_size} × {trainer.strategy.root_device.type}, {trainer.precision}")
-        log.info(f"Attention: {backend}")
-        log.info(f"Resuming from {resume_from}" if resume_from else f"Starting a new run in {output_dir}")
-        if changes:
-            log.info(f"Changed since the checkpoint:{listing(changes)}")
-        try:
-            trainer.fit(task, datamodule=batches, ckpt_path=resume_from, weights_only=True)
-        except SIGTERMException:  # Lightning's, from before our handler is set. Its own exit status is 0
-            raise SystemExit("Training was stopped by SIGTERM as it started") from None
-        if trainer.is_global_zero:
-            _export(task, output_dir, resume_from)
-        log.info(f"Finished at step {trainer.global_step}. The results are in {output_dir}")
+    with run_log() as messages:
+        saved_before = checkpoints.saved_in(output_dir)
+        resume = resuming.choose(config["ckpt_path"], output_dir)
+        run_folder.refuse_to_overwrite(output_dir)
+        inherited = _inherited(hydra_config, config, resume, same_folder=bool(saved_before))
+        config = checked(hydra_config, inherited) | {"output_dir": config["output_dir"]}  # the default holds the time
+        with memory.reporting_lack_of_memory(config):
+            _run(config, output_dir, saved_before, resume, messages)
     return output_dir
 
 
-def build_task(config: dict[str, Any], attention: Attention) -> tuple[Task, Batches]:
-    reseed(CPU, config["seed"], "weights")
-    source = dict(config["data"])
-    loading = {key: source.pop(key, None) for key in ("batch_size", "num_workers", "validation_size")}
-    data = _build("data", source)
-    task = _build("task", config["task"], _build("model", config["model"], data, attention), data)
-    if config["optimizer"]["lr"] is None:
-        config["optimizer"]["lr"] = task.default_lr  # in the config, so that the run's record has the value
-    task.configure(
-        seed=config["seed"],
-        optimizer=_call("optimizer", Optimizer, **config["optimizer"]),
-        ema_decay=config["ema"]["decay"],
-        gradient_checkpointing=config["gradient_checkpointing"],
-        compile=config["compile"],
-    )
-    return task, Batches(data, config["seed"], **loading)
+def _run(
+    config: dict[str, Any], output_dir: Path, saved_before: list[Path], resume: ResumePoint | None, messages: RunLog
+) -> None:
+    torch.set_float32_matmul_precision(config["matmul_precision"])
+    attention = call("attention", Attention, **config["attention"])
+    task, batches = build_task(config, attention)
+    changes = _check_checkpoint(resume, config, task, output_dir) if resume else []
+    callbacks = _callbacks(config, task, batches, output_dir)
+    trainer = _build_trainer(config, task, output_dir, resume.step if resume else 0, callbacks)
+    quieten_other_ranks()
+    with trainer.precision_plugin.forward_context():
+        backend = attention.describe(trainer.strategy.root_device)
+        if not isinstance(trainer.strategy, ShardedStrategy):  # that model may not fit on one device
+            memory.check_batch_fits(task.to(trainer.strategy.root_device), batches, config)
+
+    with run_folder.reporting_a_full_disk(output_dir), ExitStack() as stack:
+        if rank_zero_only.rank == 0:  # type: ignore[attr-defined]
+            stack.enter_context(run_folder.locked(output_dir, saved_before))
+            write_config(output_dir, OmegaConf.to_yaml(config))
+            messages.open(output_dir / "train.log")
+            if resume and saved_before:
+                for damaged in resume.damaged:
+                    run_folder.set_aside(damaged)
+        _announce(task, batches, trainer, backend)
+        log.info(f"Resuming from {resume.path}" if resume else f"Starting a new run in {output_dir}")
+        if changes:
+            log.info(f"Changed since the checkpoint:{listing(changes)}")
+        try:
+            trainer.fit(task, datamodule=batches, ckpt_path=resume.path if resume else None, weights_only=True)
+        except SIGTERMException:  # Lightning's, from before our handler is set. Its own exit status is 0
+            raise SystemExit("Training was stopped by SIGTERM as it started") from None
+        if trainer.is_global_zero:
+            _export(task, output_dir, resume)
+        log.info(f"Finished at step {trainer.global_step}. The results are in {output_dir}")
 
 
-def _refuse_to_overwrite(output_dir: Path) -> None:
-    """Only an earlier run's results may be replaced, and its export only by resuming it."""
-    taken = [name for name in RESULTS if (output_dir / name).exists()]
-    if taken and not checkpoints.saved_in(output_dir) and ("export" in taken or not holds_a_run(output_dir)):
-        raise InputError(f"output_dir: a run would replace {', '.join(taken)} in {output_dir}. Choose another folder")
+def _inherited(
+    hydra_config: DictConfig, config: dict[str, Any], resume: ResumePoint | None, *, same_folder: bool
+) -> dict[str, Any]:
+    """The defaults that the resumed run or the pretrained model supplies. See `config.checked`."""
+    values = {}
+    if resume and same_folder:
+        values["keep"] = resume.config["checkpoint"]["keep"]
+    pretrained = config["model"].get("pretrained") if config["model"].get("_target_") == UNET else None
+    wanted = [key for key in ("image_size", "channels") if inherits(hydra_config, "data", key)]
+    if pretrained is None or not wanted:
+        return values
+    if resume and resume.config["data"]["_target_"] == config["data"].get("_target_"):
+        return values | {key: resume.config["data"][key] for key in wanted}
+    from fa_modules.training.diffusion.pretrained import native_shape
+
+    return values | native_shape(str(pretrained), wanted)
 
 
-def _build(group: str, settings: dict[str, Any], *arguments: Any) -> Any:
-    """Like Hydra's `instantiate`, but the arguments stay as they are and errors keep their type."""
-    require("_target_" in settings, group, "a _target_ among its keys", list(settings))
-    settings = dict(settings)
-    return _call(group, hydra.utils.get_object(settings.pop("_target_")), *arguments, **settings)
+def _announce(task: Task, batches: Batches, trainer: Trainer, backend: str) -> None:
+    size = sum(parameter.numel() for parameter in task.network.parameters())
+    trained = sum(parameter.numel() for parameter in task.network.parameters() if parameter.requires_grad)
+    share = "" if trained == size else f", of which {trained:,} are trained"
+    log.info(f"Model: {type(task.network).__name__}, {size:,} parameters{share}")
+    if objective := task.objective():
+        log.info(f"Objective: {', '.join(f'{name} {value}' for name, value in objective.items())}")
+    log.info(f"Data: {len(batches.training_indices):,} examples, and {len(batches.validation_indices)} held out")
+    log.info(f"Device: {trainer.world_size} × {trainer.strategy.root_device.type}, {trainer.precision}")
+    log.info(f"Attention: {backend}")
 
 
-def _call(group: str, function: Callable[..., Any], /, *arguments: Any, **settings: Any) -> Any:
-    signature = inspect.signature(function)
-    known = list(signature.parameters)[len(arguments) :]
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-    if not takes_any and (key := min(settings.keys() - known, default=None)):
-        raise InputError(
-            f"{group}.{key}: is no setting of {function.__name__}, which has {', '.join(known)}. "
-            f"--help lists the choices for {group}="
-        )
-    try:
-        signature.bind(*arguments, **settings)
-    except TypeError as error:
-        raise InputError(f"{group}: {error}") from None
-    for parameter, argument in zip(signature.parameters.values(), arguments, strict=False):  # what other groups built
-        kind = parameter.annotation
-        if isinstance(kind, type) and kind not in (parameter.empty, Any) and not isinstance(argument, kind):
-            raise InputError(
-                f"{group}: {function.__name__} does not go with this {parameter.name}: expected {kind.__name__}, "
-                f"got {type(argument).__name__}. For proteins, experiment=msa sets data, model and task together"
-            )
-    return function(*arguments, **settings)
-
-
-def _check_checkpoint(path: Path, config: dict[str, Any], task: Task, output_dir: Path) -> tuple[int, list[str]]:
-    checkpoint = checkpoints.read(path)
-    changes = checkpoints.changed_settings(checkpoint, config, task.objective(), task.state_dict())
+def _check_checkpoint(resume: ResumePoint, config: dict[str, Any], task: Task, output_dir: Path) -> list[str]:
+    changes = resuming.changed_settings(resume, config, task.objective(), task.state_dict())
     # A forgotten data= would train on the digits, and then prune the checkpoints of the real run.
-    other_data = checkpoint["fa_modules"]["config"]["data"]["_target_"] != config["data"]["_target_"]
-    if other_data and checkpoints.saved_in(output_dir):
+    if resume.config["data"]["_target_"] != config["data"]["_target_"] and checkpoints.saved_in(output_dir):
         raise InputError(
             f"data: the run in {output_dir} used another data set. "
             f"Repeat its settings, or branch into a new output_dir:{listing(changes)}"
         )
-    return checkpoint["global_step"], changes
+    return changes
 
 
 def _callbacks(config: dict[str, Any], task: Task, batches: Batches, output_dir: Path) -> list[Callback]:
@@ -151,6 +138,7 @@ def _callbacks(config: dict[str, Any], task: Task, batches: Batches, output_dir:
         task,
         batches,
         output_dir,
+        max_steps=config["trainer"]["max_steps"],
         log_every=config["trainer"]["log_every_n_steps"],
         evaluate_every=config["evaluation"]["every_n_steps"],
         save_every=config["checkpoint"]["every_n_steps"],
@@ -168,7 +156,9 @@ def _build_trainer(
     config: dict[str, Any], task: Task, output_dir: Path, steps_done: int, callbacks: list[Callback]
 ) -> Trainer:
     settings = hydra.utils.instantiate(config["trainer"], _convert_="all")
-    plugins: list[Any] = [checkpoints.CheckpointWriter(config, task.objective())]
+    # Lightning would skip a run that has no step left, and the Supervisor may still owe that step's samples.
+    settings["max_steps"] = max(settings["max_steps"], steps_done + 1)
+    plugins: list[Any] = [checkpoints.CheckpointWriter({"config": config, "objective": task.objective()})]
     if SLURMEnvironment.detect() and not TorchElasticEnvironment.detect():
         plugins.append(SLURMEnvironment(auto_requeue=False))  # its signal handler would save in the middle of a step
     loggers = [
@@ -202,41 +192,9 @@ def _build_trainer(
     return trainer
 
 
-@contextmanager
-def _run_log(output_dir: Path, config: dict[str, Any]) -> Iterator[None]:
-    """Rank 0 writes the config, and logs to the console and to train.log. The other ranks only warn."""
-    logger = logging.getLogger("fa_modules.training")
-    level = logger.level
-    handler: logging.Handler = logging.NullHandler()
-    is_first = rank_zero_only.rank == 0  # type: ignore[attr-defined]
-    if is_first:
-        try:
-            write_config(output_dir, OmegaConf.to_yaml(config))
-            handler = logging.FileHandler(output_dir / "train.log", encoding="utf-8")
-        except OSError as error:
-            raise InputError(f"output_dir: cannot write to {output_dir}: {error.strerror}") from error
-    logger.setLevel(logging.INFO if is_first else logging.WARNING)
-    logger.addHandler(handler)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*does not have many workers")  # most data sets here sit in memory
-            warnings.filterwarnings("ignore", ".*LeafSpec")  # between Lightning and PyTorch
-            warnings.filterwarnings("ignore", "The AccumulateGrad node's stream")  # Lightning builds DDP on another
-            yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-        handler.close()
-
-
-def _export(task: Task, output_dir: Path, resumed_from: Path | None) -> None:
+def _export(task: Task, output_dir: Path, resume: ResumePoint | None) -> None:
     """From the newest checkpoint, where the weights are whole even if the run sharded them."""
-    newest = [resumed_from, *checkpoints.saved_in(output_dir)][-1]
-    if newest is None:
-        return
-    partial, folder = output_dir / ".export", output_dir / "export"
-    shutil.rmtree(partial, ignore_errors=True)
-    task.export(checkpoints.final_weights(checkpoints.read(newest)), partial)
-    if partial.exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        partial.rename(folder)
+    candidates = checkpoints.saved_in(output_dir) or ([resume.path] if resume else [])
+    if candidates:
+        weights = checkpoints.final_weights(checkpoints.read(candidates[-1]))
+        run_folder.replace_export(output_dir, lambda folder: task.export(weights, folder))

@@ -1,6 +1,8 @@
 """What all tasks share: seeding, the optimiser and the moving average of the weights."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 
 from fa_modules.training.errors import InputError, require_number
 from fa_modules.training.optimizer import Optimizer
-from fa_modules.training.seeding import reseed
+from fa_modules.training.seeding import reseed, seeded
 from fa_modules.training.sharding import ShardedStrategy, local_parts
 
 
@@ -56,6 +58,15 @@ class Task(lightning.LightningModule):
     @property
     def averaged_network(self) -> nn.Module:
         return self.network if self.ema is None else self.ema
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """For forward passes before training, which must leave random numbers and running statistics as they were."""
+        before = [(buffer, buffer.clone()) for buffer in self.network.buffers()]
+        with seeded(self.device, "rehearsal"):
+            yield
+        for buffer, value in before:
+            buffer.detach().copy_(value)
 
     def configure_model(self) -> None:
         if isinstance(self.trainer.strategy, ShardedStrategy):

@@ -1,4 +1,4 @@
-"""Requests to stop: Ctrl-C, and SIGTERM as schedulers send it, to any or all of a job's processes at any moment."""
+"""Requests to stop: Ctrl-C and the signals of schedulers, to any or all of a job's processes at any moment."""
 
 import multiprocessing
 import os
@@ -6,6 +6,10 @@ import signal
 import threading
 
 from lightning import Trainer
+
+# SLURM's --signal and LSF warn of a time limit with SIGUSR1 or SIGUSR2, a CPU limit with SIGXCPU, and a closed
+# terminal sends SIGHUP. Each kills a process that has no handler. Windows has none of them.
+WARNINGS = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGHUP") if hasattr(signal, name)]
 
 
 class Termination:
@@ -16,6 +20,9 @@ class Termination:
         if threading.current_thread() is not threading.main_thread():
             return
         signal.signal(signal.SIGTERM, self._receive)
+        for number in WARNINGS:
+            if signal.getsignal(number) == signal.SIG_DFL:  # nohup and submitit have their own plans
+                signal.signal(number, self._receive)
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a shell's background jobs ignore it
             signal.signal(signal.SIGINT, self._interrupt)
 
@@ -33,13 +40,15 @@ class Termination:
         strategy = self.trainer.strategy
         if not strategy.reduce_boolean_decision(bool(self.received), all=False):
             return None
-        terminated = strategy.reduce_boolean_decision(self.received == signal.SIGTERM, all=False)
-        return signal.SIGTERM if terminated else signal.SIGINT
+        numbers = (signal.SIGTERM, *WARNINGS)
+        seen = [number for number in numbers if strategy.reduce_boolean_decision(self.received == number, all=False)]
+        return seen[0] if seen else signal.SIGINT
 
 
 def shield_worker(worker_id: int) -> None:
     """Let only its parent stop a data worker, since the step before the last save still needs batches."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGINT, *WARNINGS):
+        signal.signal(number, signal.SIG_IGN)
     parent = multiprocessing.parent_process()
     if parent is None or not hasattr(signal, "sigwaitinfo"):
         return

@@ -2,8 +2,10 @@
 
 import multiprocessing
 import os
+import resource
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import torch
@@ -68,6 +70,40 @@ class KillDuringSave(Callback):
 
         if trainer.global_step == self.step:
             torch.save = save_half
+
+
+class KillDuringSampling(Callback):
+    """kill -9 between a step's save and its picture."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_end(self, trainer, task, *_):
+        if trainer.global_step == self.step:
+            task.preview = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+
+
+class FillDisk(Callback):
+    """From this step on, the system refuses to let any file grow past `room` bytes."""
+
+    def __init__(self, step, room=20_000):
+        self.step, self.room = step, room
+
+    def on_train_batch_end(self, trainer, task, *_):
+        if trainer.global_step == self.step:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (self.room, self.room))
+
+
+class Linger(Callback):
+    """Leaves the file `lingering` in the run's folder before this step, and waits to be killed."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_start(self, trainer, task, *_):
+        if trainer.global_step + 1 == self.step:
+            Path(trainer.default_root_dir, "lingering").touch()
+            time.sleep(900)
 
 
 class Stop(Callback):

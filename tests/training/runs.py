@@ -1,15 +1,18 @@
 """Tiny runs, and what they leave behind."""
 
 import csv
+import multiprocessing
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
 
 from fa_modules.training import train
+from fa_modules.training.cli import main
 
 ROOT = Path(__file__).parents[2]
 SHORT = [
@@ -24,6 +27,7 @@ SHORT = [
 UNET = ["model.widths=[8,16]", "model.head_dim=8"]
 DIT = ["model=dit", "model.width=16", "model.depth=1", "model.heads=2"]
 SAMPLES = ["task.sample_rows=1", "task.sampling_steps=2", "data.batch_size=10"]
+ISOLATED = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 def run(folder, *overrides):
@@ -34,6 +38,10 @@ def probe(name, **arguments):
     """The override that adds a callback from probes.py."""
     settings = "".join(f",{key}:{value}" for key, value in arguments.items())
     return f"+trainer.callbacks=[{{_target_:tests.training.probes.{name}{settings}}}]"
+
+
+def saved(folder):
+    return sorted(path.name for path in (folder / "checkpoints").iterdir())
 
 
 def checkpoint(folder):
@@ -60,14 +68,45 @@ def assert_same_state(folder, other, atol=0.0):
 
 def start(*arguments, cwd=ROOT, gpu=False, **environment):
     """Python in a process of its own, which talks over loopback only."""
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
     paths = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
-    settings = {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
+    settings = ISOLATED | {"PYTHONPATH": paths}
     if not gpu:
         settings["CUDA_VISIBLE_DEVICES"] = ""
     command = [sys.executable, *map(str, arguments)]
     env = os.environ | settings | environment
     return subprocess.Popen(command, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+class Command:
+    """`fa-train` in a process of its own, with as much of Popen's interface as `finish` needs.
+
+    It is forked from a server that has imported the libraries once, which spares each process ten seconds.
+    """
+
+    def __init__(self, *arguments, **environment):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["fa_modules.training.run", "fa_modules.training.diffusion"])
+        self.output = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
+        settings = ISOLATED | {"CUDA_VISIBLE_DEVICES": ""} | environment
+        self.process = context.Process(target=_command, args=([*map(str, arguments)], settings, self.output.name))
+        self.process.start()
+        self.kill = self.process.kill
+
+    def communicate(self, timeout):
+        self.process.join(timeout)
+        self.returncode = self.process.exitcode
+        with self.output:
+            return self.output.read(), None
+
+
+def _command(arguments, environment, output):
+    for stream in (1, 2):
+        os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), stream)
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    multiprocessing.set_start_method(None, force=True)  # data workers start as they would from a shell
+    sys.argv = ["fa-train", *arguments]
+    main()
 
 
 def finish(*processes, returncode=0):
@@ -78,6 +117,12 @@ def finish(*processes, returncode=0):
             process.kill()
     assert [process.returncode for process in processes] == [returncode] * len(processes), "\n".join(outputs)
     return "\n".join(outputs)
+
+
+def two_ranks(*arguments):
+    """The processes of one node, as Lightning's launcher would start them."""
+    node = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "NODE_RANK": "0", "WORLD_SIZE": "2"}
+    return [Command(*arguments, **node, LOCAL_RANK=rank) for rank in "01"]
 
 
 def free_port():

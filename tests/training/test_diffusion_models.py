@@ -6,13 +6,14 @@ import diffusers
 import pytest
 import torch
 import transformers
+from PIL import Image
 
 from fa_modules.training.attention import Attention
+from fa_modules.training.building import build_task
 from fa_modules.training.config import checked, compose
 from fa_modules.training.diffusion.targets import make_target
 from fa_modules.training.diffusion.text import Letters, load_text_encoder
 from fa_modules.training.errors import InputError
-from fa_modules.training.run import build_task
 from tests.training.runs import DIT, SAMPLES, UNET, checkpoint, metrics, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::fa_modules.FallbackWarning")
@@ -75,6 +76,32 @@ def test_the_sampler_undoes_what_training_teaches(name):
             sampler.set_timesteps(1)
         restored = sampler.step(exact, sampler.timesteps[0] if name == "flow" else timestep[0], noisy).prev_sample
         torch.testing.assert_close(restored, clean, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("steps", [1, 3, 20, 61, 103, 121, 600, 999, 1000])
+def test_any_number_of_steps_follows_the_line_from_noise_to_the_image(steps):
+    """Given the exact noise, DDIM must arrive at each timestep with that timestep's share of it."""
+    torch.manual_seed(0)
+    target, clean, noise = make_target("noise", None), torch.rand(1, 1, 4, 4) - 0.5, torch.randn(1, 1, 4, 4)
+    sampler = target.sampler()
+    sampler.set_timesteps(steps)
+    gaps = -sampler.timesteps.diff(append=torch.tensor([-1]))
+    assert (len(gaps), sampler.timesteps[0]) == (steps, 999) and gaps.min() >= max(1, gaps.max() - 1)
+    for timestep, following in zip(sampler.timesteps, [*sampler.timesteps[1:], None], strict=True):
+        reached = sampler.step(noise, timestep, target.scheduler.add_noise(clean, noise, timestep)).prev_sample
+        expected = clean if following is None else target.scheduler.add_noise(clean, noise, following)
+        assert (reached - expected).abs().max() < 1e-4
+
+
+def test_the_sampler_is_diffusers_where_the_steps_divide_the_schedule():
+    target = make_target("v", None)
+    ours, stock = target.sampler(), diffusers.DDIMScheduler.from_config(target.scheduler.config)
+    stock.register_to_config(timestep_spacing="trailing")
+    ours.set_timesteps(20), stock.set_timesteps(20)
+    prediction, sample = torch.randn(2, 1, 1, 4, 4)
+    assert torch.equal(ours.timesteps, stock.timesteps)
+    for timestep in stock.timesteps:
+        assert torch.equal(*(sampler.step(prediction, timestep, sample).prev_sample for sampler in (ours, stock)))
 
 
 @pytest.mark.parametrize("model", ["letters", "bert", "dit"])
@@ -152,7 +179,7 @@ def test_stable_diffusion_is_fine_tuned_on_latents_and_exported_whole(tmp_path, 
     )
     original.save_pretrained(tmp_path / "original")
     with pytest.raises(InputError, match=r"data.channels: expected 3 for"):
-        run(tmp_path / "run", f"model.pretrained={tmp_path}/original")
+        run(tmp_path / "run", f"model.pretrained={tmp_path}/original", "data.channels=1")
     with pytest.raises(InputError, match=r"task.target: expected noise or v.* got 'flow'"):
         run(tmp_path / "run", f"model.pretrained={tmp_path}/original", "data.channels=3", "task.target=flow")
     folder = run(
@@ -191,6 +218,21 @@ def test_a_pretrained_schedule_is_trained_and_sampled_as_it_is(tmp_path, setting
     assert task.objective() == {"target": "v", "schedule": described}
     for ours in (task.target.scheduler, task.target.sampler()):
         assert torch.equal(ours.alphas_cumprod, scheduler.alphas_cumprod)
+
+
+def test_a_pretrained_model_is_trained_at_its_own_size_unless_told_otherwise(tmp_path):
+    Image.new("RGB", (20, 20)).save(tmp_path / "black.png")
+    settings = [save_ddpm(tmp_path / "base", diffusers.DDPMScheduler()), "data=folder", f"data.root={tmp_path}"]
+
+    def shape(folder):
+        data = checkpoint(folder)["fa_modules"]["config"]["data"]
+        exported = diffusers.UNet2DModel.load_config(folder / "export", subfolder="unet")
+        return data["channels"], data["image_size"], exported["sample_size"]
+
+    assert shape(run(tmp_path / "own", *settings)) == (1, 8, 8)
+    larger = run(tmp_path / "larger", *settings, "data.image_size=12")
+    assert shape(larger) == (1, 12, 12) and "changes it to 12" in (larger / "train.log").read_text()
+    assert shape(run(larger, *settings, "trainer.max_steps=3", "ckpt_path=last")) == (1, 12, 12)
 
 
 def test_a_unet_alone_says_what_is_assumed(tmp_path, caplog):

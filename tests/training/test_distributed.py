@@ -8,6 +8,7 @@ from tests.training.runs import (
     SAMPLES,
     SHORT,
     UNET,
+    Command,
     assert_same_state,
     checkpoint,
     finish,
@@ -15,7 +16,9 @@ from tests.training.runs import (
     losses,
     probe,
     run,
+    saved,
     start,
+    two_ranks,
 )
 
 pytestmark = [
@@ -78,27 +81,37 @@ def test_two_torchrun_nodes_resume_to_the_same_state(ddp, tmp_path):
 
 
 def test_under_slurm_a_nan_on_one_node_stops_both(ddp, tmp_path):
-    job = ["train.py", *SETTINGS, *TWO_NODES, halfway(ddp), f"output_dir={tmp_path}", "trainer.max_steps=6"]
+    job = [*SETTINGS, *TWO_NODES, halfway(ddp), f"output_dir={tmp_path}", "trainer.max_steps=6"]
     slurm = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "1", "SLURM_NNODES": "2", "SLURM_LOCALID": "0"}
     slurm |= {"SLURM_JOB_ID": "1", "SLURM_JOB_NAME": "train", "SLURM_NODELIST": "127.0.0.1", "MASTER_PORT": free_port()}
     poison = probe("Poison", step=5, what="batch")
-    nodes = [start(*job, poison, **slurm, SLURM_PROCID=node, SLURM_NODEID=node) for node in "01"]
+    nodes = [Command(*job, poison, **slurm, SLURM_PROCID=node, SLURM_NODEID=node) for node in "01"]
     assert finish(*nodes, returncode=1).count("Error: the loss became nan at step 5") == 2
     assert_same_state(tmp_path, ddp)
 
 
-def test_sigterm_on_one_rank_makes_both_save_and_stop(ddp, tmp_path):
-    job = ["train.py", *SETTINGS, *TWO_NODES, halfway(ddp), f"output_dir={tmp_path}", "trainer.max_steps=6"]
-    job += ["checkpoint.every_n_steps=null", probe("Terminate", step=4)]
+def two_nodes(*job):
     cluster = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "LOCAL_RANK": "0"}
-    nodes = [start(*job, **cluster, NODE_RANK=node) for node in "01"]
-    assert finish(*nodes, returncode=1).count("stopped by SIGTERM") == 2
+    return [Command(*SETTINGS, *TWO_NODES, *job, **cluster, NODE_RANK=node) for node in "01"]
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
+def test_a_signal_to_one_rank_makes_both_save_and_stop(ddp, tmp_path, name):
+    job = [halfway(ddp), f"output_dir={tmp_path}", "trainer.max_steps=6", "checkpoint.every_n_steps=null"]
+    assert finish(*two_nodes(*job, probe("Terminate", step=4, by=name)), returncode=1).count(f"stopped by {name}") == 2
     assert_same_state(tmp_path, ddp)
+
+
+def test_a_full_disk_stops_both_ranks_with_one_line(ddp, tmp_path):
+    job = [halfway(ddp), f"output_dir={tmp_path}", "checkpoint.every_n_steps=1", probe("FillDisk", step=4)]
+    output = finish(*two_nodes(*job), returncode=1)
+    assert output.count("Error: cannot write to") == 2 and "Traceback" not in output
+    assert saved(tmp_path) == ["step-0000003.ckpt"]
 
 
 def test_fsdp_shards_the_model_and_shares_checkpoints_with_other_runs(ddp, tmp_path):
     sharded = ["trainer=fsdp", "trainer.devices=2", probe("Recorder"), "audit.every_n_steps=3"]
-    finish(start("train.py", *SETTINGS, *sharded, halfway(ddp), f"output_dir={tmp_path}"))
+    finish(*two_ranks(*SETTINGS, *sharded, halfway(ddp), f"output_dir={tmp_path}"))
     assert records(tmp_path)[0]["held"] < 0.55 * records(ddp)[0]["held"]
     assert losses(tmp_path) == pytest.approx({step: losses(ddp)[step] for step in (3, 4)}, rel=1e-5)
     assert (tmp_path / "samples.png").exists() and (tmp_path / "export" / "unet" / "config.json").exists()

@@ -101,6 +101,7 @@ def test_every_orientation_is_read_beside_a_tag_of_the_wrong_type(tmp_path, orie
     [
         ("junk-exif.png", Image.new("L", (8, 8), 100), {"exif": b"Exif\0\0junkjunk"}, 100),
         ("junk-profile.tif", Image.new("CMYK", (8, 8), (0, 0, 0, 155)), {"icc_profile": b"junk"}, 100),
+        ("large-profile.png", Image.new("L", (8, 8), 100), {"icc_profile": bytes(1_500_000)}, 100),
         ("zero-is-white.tif", sixteen_bit("<u2"), {"tiffinfo": {262: 0}}, 155),
         ("transparent.png", sixteen_bit("<u2"), {"transparency": 100 * 257}, 255),
     ],
@@ -198,11 +199,64 @@ def test_a_faulty_table_is_named_with_its_line(root, name, content, message):
         load(root)
 
 
+def chunk(kind, body):
+    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+
+def save_16_bit_colour(path, colour):
+    """Pillow cannot write these."""
+    header = chunk(b"IHDR", struct.pack(">2I5B", 8, 8, 16, 2, 0, 0, 0))
+    rows = zlib.compress((b"\0" + struct.pack(">3H", *colour) * 8) * 8)
+    write(path, b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", rows) + chunk(b"IEND", b""))
+
+
+def test_twelve_bits_in_a_16_bit_file_are_named_and_scaled_on_request(tmp_path, caplog):
+    Image.fromarray(numpy.full((8, 8), 1606, "<u2")).save(tmp_path / "a.png")
+    save_16_bit_colour(tmp_path / "b.png", (4095, 1606, 80))
+    with pytest.raises(InputError, match=r"a.png: is a 16-bit image.* 12 bits.* Set data.white_level=4095"):
+        load(tmp_path)
+    assert [pixels[:, 0, 0].tolist() for pixels, _ in load(tmp_path, white_level=4095)] == [[100] * 3, [255, 100, 5]]
+    assert [pixels[:, 0, 0].tolist() for pixels, _ in load(tmp_path, white_level=65535)] == [[6] * 3, [16, 6, 0]]
+    with pytest.raises(InputError, match=r"b.png: .*from 0 to 2000, got 80 to 4095"):
+        load(tmp_path, white_level=2000)
+    save_16_bit_colour(tmp_path / "b.png", (65535, 0, 0))
+    assert len(load(tmp_path)) == 2 and "nearly black" in caplog.text
+
+
+@pytest.mark.parametrize("boxes", ["0 0.5 0.5 0.25 1e-2\n17 .1 .2 .3 .4\n", "Car 0.00 0 -1.58 587.01 173.33\n"])
+def test_label_files_are_not_taken_for_captions(root, boxes):
+    write(root / "a.txt", boxes)
+    write(root / "b.txt", "1984")
+    with pytest.raises(InputError, match=r"a.txt: holds rows of numbers.*data.captions=table or none"):
+        load(root)
+    assert load(root, captions="files").captions == [" ".join(boxes.split()), "1984"]
+    write(root / "metadata.csv", CSV)
+    assert load(root, captions="table").captions == CAPTIONS and load(root, captions="none").captions == ["", ""]
+
+
+@pytest.mark.parametrize(("column", "value"), [("id", "17"), ("Image ID", "cat_7"), ("taken", "2024-01-31")])
+def test_a_column_of_bookkeeping_is_not_taken_for_captions(root, column, value):
+    write(root / "metadata.csv", f"file_name,{column}\na.png,{value}\n")
+    with pytest.raises(InputError, match=f"only other column.*'{value}'.*data.caption_column=.*data.captions="):
+        load(root)
+    assert load(root, caption_column=column).captions == [value, ""]
+
+
+@pytest.mark.filterwarnings("ignore::fa_modules.FallbackWarning")
+def test_a_guessed_encoding_is_logged_with_the_key_that_overrides_it(root, tmp_path):
+    write(root / "a.txt", "красный".encode("cp1251"))
+    log = (
+        run(tmp_path / "run", *DIT, "data=folder", f"data.root={root}", "data.image_size=8") / "train.log"
+    ).read_text()
+    assert "read as windows-1252" in log and "data.encoding" in log and "a.txt: 'êðàñíûé'" in log
+    assert load(root, encoding="cp1251").captions == ["красный", ""]
+    for encoding, message in {"utf-8": r"a.txt: cannot be decoded", "russian": "data.encoding: expected"}.items():
+        with pytest.raises(InputError, match=message):
+            load(root, encoding=encoding)
+
+
 def png_header(width, height):
     """A PNG that only claims its size: reading past the header would fail with another message."""
-
-    def chunk(kind, body):
-        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
 
     return (
         b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">2I5B", width, height, 8, 0, 0, 0, 0)) + chunk(b"IDAT", b"")

@@ -39,6 +39,7 @@ CHANGES = {
     "tabs": lambda text: text.replace("  ", "\t"),
     "no last newline": str.rstrip,
     "dot gaps": lambda text: text.replace("-", "."),
+    "underscore gaps": lambda text: text.replace("-", "_"),
     "colabfold": lambda text: f"#8\t1\n{text}\0",
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
@@ -64,11 +65,34 @@ def test_files_as_people_have_them(name, change, tmp_path):
         ("lower.fasta", FASTA.lower()),
         ("lower.a3m", FASTA.lower()),
         ("hhsuite.a3m", ">ss_pred PSIPRED\nCCHHHHCC\n>ss_conf\n98765678\n" + A3M),
+        ("query_insertion.afa", ">query\nMKTAg.YIAK\n>second\nMK-AwwYLAR\n>third\n--TB..YIA-\n"),
+        ("soft_masked.fasta", ">query\nMKta--YIAK\n>second\nMK-aWWYLAR\n>third\n--tbY-YIA-\n"),
         ("query_insertion.sto", STOCKHOLM.replace("MKTA..", "MKTAg.")),
     ],
 )
 def test_dialects(name, text, tmp_path):
     assert read(tmp_path, name, text) == [EXPECTED]
+
+
+HMMSEARCH = (
+    "# STOCKHOLM 1.0\n\nthird --TBy.\nfull MKTA..\nsecond MK-Aww\n#=GC RF xxxx..\n\n"
+    "third YIA-\nfull YIAK\nsecond YLAR\n#=GC PP_cons 9999\n#=GC  RF\txxxx\n//\n"
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("hits.sto", HMMSEARCH), ("hits.a2m", ">third\n--TByYIA-\n>full\nMKTAYIAK\n>second\nMK-AwwYLAR\n")],
+)
+def test_a_search_without_a_query_row_keeps_the_models_columns(name, text, tmp_path):
+    assert read(tmp_path, name, text) == [[EXPECTED[2], *EXPECTED[:2]]]
+
+
+def test_dna_is_named_and_read_only_on_request(tmp_path):
+    with pytest.raises(InputError, match=r"genes.fa: looks like DNA or RNA.*data.alphabet=protein"):
+        read(tmp_path, "genes.fa", ">a\nACGTacgtN\n>b\nACG-ACGTT\n")
+    (example,) = alignments(root=str(tmp_path), max_sequences=2, max_residues=9, alphabet="protein")
+    assert letters(example) == ["ACGTACGTN", "ACG-ACGTT"]
 
 
 @pytest.mark.parametrize(("name", "text"), [("two.sto", 2 * STOCKHOLM), ("two.a3m", 2 * f"{A3M}\0")])
@@ -87,6 +111,7 @@ def test_several_alignments_in_one_file(name, text, tmp_path):
         ("hidden.a3m", ">a\nMKTA\n>b\nMKtA\n", "sequence 2, 'b': expected 4 aligned columns .* got 3"),
         ("headless.a3m", A3M.removeprefix(">query\n"), "expected '>' and a name.* got 'MKTAYIAK'"),
         ("digits.a3m", A3M.replace("YLAR", "YL4R"), "sequence 2, 'second': expected letters and gaps, got '4'"),
+        ("reference.sto", HMMSEARCH.replace("xxxx..", "xxxx."), "expected 10 columns in #=GC RF, got 9"),
         ("cut.sto", STOCKHOLM[:-15], "expected '//' at the end"),
         ("cut.a3m.gz", gzip.compress(A3M.encode(), mtime=0)[:-9], "Compressed file ended"),
         ("empty.a3m", "#8\t1\n\0", "expected an alignment, got no sequence"),

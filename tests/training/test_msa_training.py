@@ -1,8 +1,4 @@
 import csv
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,8 +11,8 @@ from fa_modules.training.errors import InputError  # noqa: E402
 from fa_modules.training.msa import alignments  # noqa: E402
 from fa_modules.training.msa.model import Evoformer  # noqa: E402
 from fa_modules.training.msa.tokens import TOKENS  # noqa: E402
+from tests.training.runs import finish, two_ranks  # noqa: E402
 
-ROOT = Path(__file__).parents[2]
 SMALL = ["experiment=msa", "model.depth=1", "model.c_hidden=8"]
 
 
@@ -63,11 +59,8 @@ def test_resuming_and_recomputing_change_nothing(tiny, tmp_path):
 
 
 def test_two_ranks(tiny, tmp_path):
-    command = [sys.executable, ROOT / "train.py", *tiny, "trainer=ddp_cpu", "output_dir=run"]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0, result.stderr
-    assert "2 × cpu" in result.stdout and len(column(tmp_path / "run")) == 3
+    output = finish(*two_ranks(*tiny, "trainer=ddp_cpu", f"output_dir={tmp_path / 'run'}"))
+    assert "2 × cpu" in output and len(column(tmp_path / "run")) == 3
 
 
 def test_padding_changes_no_prediction():

@@ -12,7 +12,19 @@ from fa_modules.training.batches import Batches, BatchStream
 from fa_modules.training.checkpoints import path_for
 from fa_modules.training.errors import InputError, NonFiniteError
 from fa_modules.training.metrics import CsvLog
-from tests.training.runs import DIT, SHORT, UNET, assert_same_state, checkpoint, finish, losses, probe, run, start
+from tests.training.runs import (
+    DIT,
+    SHORT,
+    UNET,
+    Command,
+    assert_same_state,
+    checkpoint,
+    finish,
+    losses,
+    probe,
+    run,
+    saved,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::fa_modules.FallbackWarning")
 
@@ -24,10 +36,6 @@ FORMAT_1_SETTINGS = ["model=dit", "model.width=4", "model.depth=1", "model.heads
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     return run(tmp_path_factory.mktemp("unbroken"), *FIVE_STEPS, "checkpoint.every_n_steps=1", "checkpoint.keep=null")
-
-
-def saved(folder):
-    return sorted(path.name for path in (folder / "checkpoints").iterdir())
 
 
 @pytest.mark.parametrize(
@@ -58,7 +66,7 @@ def test_the_ranks_see_each_example_once_an_epoch_and_never_a_held_out_one():
 
 def test_kill_9_during_a_save_leaves_a_checkpoint_that_resumes(unbroken, tmp_path):
     sabotage = ["checkpoint.every_n_steps=2", probe("KillDuringSave", step=4), f"output_dir={tmp_path}"]
-    finish(start("train.py", *SHORT, *FIVE_STEPS, *sabotage), returncode=-signal.SIGKILL)
+    finish(Command(*SHORT, *FIVE_STEPS, *sabotage), returncode=-signal.SIGKILL)
     assert saved(tmp_path) == [".step-0000004.ckpt.partial", "step-0000002.ckpt"]
     with (tmp_path / "metrics.csv").open("a") as file:
         file.write("1")  # half a row

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from fa_modules.training.attention import Attention
 from fa_modules.training.batches import Batches, BatchStream
+from fa_modules.training.building import build_task
 from fa_modules.training.config import checked, compose
 from fa_modules.training.convergence.report import FORMAT_VERSION
-from fa_modules.training.run import build_task
 from fa_modules.training.seeding import reseed, seeded
 from fa_modules.training.task import Task
 

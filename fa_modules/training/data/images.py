@@ -9,6 +9,7 @@ from torch.utils.data import Dataset
 
 from fa_modules.training.errors import require, require_int
 
+MAX_IMAGE_SIZE = 8192
 DIGIT_NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 
@@ -45,6 +46,7 @@ class CaptionedImages(Dataset):
 
 def check_shape(image_size: int, channels: int) -> None:
     require_int("data.image_size", image_size)
+    require(image_size <= MAX_IMAGE_SIZE, "data.image_size", f"at most {MAX_IMAGE_SIZE} pixels a side", image_size)
     require(type(channels) is int and channels in (1, 3), "data.channels", "1 or 3", channels)
 
 

@@ -1,12 +1,15 @@
 """One image file as square 8-bit pixels, the way a viewer would show it."""
 
 import io
+import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy
 import torch
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin, UnidentifiedImageError
+from PIL.ImageFile import ImageFile
 from torch import Tensor
 
 from fa_modules.training.errors import InputError
@@ -23,14 +26,22 @@ UPRIGHT = {  # by EXIF orientation
     8: Image.Transpose.ROTATE_90,
 }
 
+# Pillow refuses a PNG whose colour profile or text unpacks to over 1 MB, as printers' profiles and Photoshop's do.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
+
+
+class Picture(NamedTuple):
+    pixels: Tensor  # uint8 [channels, size, size]
+    brightest_of_16_bits: int | None
+
 
 def readable_suffixes() -> dict[str, str]:
     """Suffixes and their formats, as far as this build of Pillow reads them."""
     return {suffix: name for suffix, name in Image.registered_extensions().items() if name in FORMATS}
 
 
-def read_picture(path: Path, size: int, channels: int) -> Tensor:
-    """The largest centred square of the image, as uint8 `[channels, size, size]`."""
+def read_picture(path: Path, size: int, channels: int, white_level: float | None = None) -> Picture:
+    """The largest centred square of the image. `white_level` is the value of white, if it has more than 8 bits."""
     formats = list(dict.fromkeys(readable_suffixes().values()))
     try:
         # Given a path, Pillow maps a plain TIFF into memory, and garbles one that is stored sideways.
@@ -38,8 +49,8 @@ def read_picture(path: Path, size: int, channels: int) -> Tensor:
             if file.width * file.height > MAX_PIXELS:  # only the header has been read so far
                 raise Image.DecompressionBombError
             file.draft(None, (2 * size, 2 * size))  # a JPEG decodes much faster at a fraction of its size
-            file.load()  # before the orientation is read, since this already turns a TIFF
-            image, turn = _as_rgb(file), _turn(file)
+            image, brightest = _load_as_8_bit(file, stream, white_level)
+            image, turn = _as_rgb(image), _turn(file)  # after loading, which already turns a TIFF
             image = image if turn is None else image.transpose(turn)
             image = ImageOps.fit(image, (size, size), Image.Resampling.LANCZOS)
     except Image.DecompressionBombError:
@@ -49,7 +60,7 @@ def read_picture(path: Path, size: int, channels: int) -> Tensor:
     except Exception as error:  # decoders fail on damaged files in many ways
         raise InputError(f"{path}: cannot be read: {error}") from error
     pixels = numpy.array(image if channels == 3 else image.convert("L")).reshape(size, size, channels)
-    return torch.from_numpy(pixels).permute(2, 0, 1)
+    return Picture(torch.from_numpy(pixels).permute(2, 0, 1), brightest)
 
 
 def _turn(file: Image.Image) -> Image.Transpose | None:
@@ -61,8 +72,6 @@ def _turn(file: Image.Image) -> Image.Transpose | None:
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
-        image = _as_8_bit(image)
     if image.mode == "CMYK" and image.info.get("icc_profile"):  # inks mean little without their profile
         with suppress(ImageCms.PyCMSError):  # one that is damaged, or not for CMYK
             profile = io.BytesIO(image.info["icc_profile"])
@@ -72,14 +81,51 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def _as_8_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion would clip at 255, and so turn nearly every pixel white."""
-    values, white = numpy.asarray(image), 1 if image.mode == "F" else 65535
-    if not (values.min() >= 0 and values.max() <= white):
-        raise ValueError(f"expected values from 0 to {white}, got {values.min()} to {values.max()}")
-    grey = (values.astype(numpy.float32) * (255 / white)).round().astype(numpy.uint8)
-    if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
+def _load_as_8_bit(file: ImageFile, stream: BinaryIO, white_level: float | None) -> tuple[Image.Image, int | None]:
+    """The image, and its brightest value if it has 16 bits."""
+    is_deep_colour = any(_raw_mode(tile).startswith(("RGB;16", "RGBA;16", "RGBX;16")) for tile in file.tile)
+    file.load()
+    if is_deep_colour:  # Pillow keeps only the high byte of each value
+        high = numpy.asarray(file)[..., :3].astype(numpy.uint16) << 8
+        if white_level is None:
+            return file, int(high.max()) or int(_low_bytes(stream).max())
+        image = Image.fromarray(_scaled(high + _low_bytes(stream), white_level))
+        if file.mode == "RGBA":
+            image.putalpha(file.getchannel("A"))
+        return image, None
+    if not (file.mode in ("I", "F") or file.mode.startswith("I;16")):
+        return file, None
+
+    values = numpy.asarray(file)  # Pillow's own conversion would clip at 255, and so turn nearly every pixel white
+    grey = _scaled(values, white_level or (1 if file.mode == "F" else 65535))
+    if getattr(file, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
         grey = 255 - grey  # a TIFF whose zero is white, which Pillow only turns round at up to 8 bits
-    if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
-    return Image.fromarray(grey)
+    if "transparency" in file.info:
+        grey[values == file.info["transparency"]] = 255
+    return Image.fromarray(grey), None if file.mode == "F" else int(values.max())
+
+
+def _scaled(values: numpy.ndarray, white: float) -> numpy.ndarray:
+    if not (values.min() >= 0 and values.max() <= white):
+        raise ValueError(
+            f"expected values from 0 to {white}, got {values.min()} to {values.max()}. data.white_level sets the top"
+        )
+    return (values.astype(numpy.float32) * (255 / white)).round().astype(numpy.uint8)
+
+
+def _raw_mode(tile: Any) -> str:
+    """How Pillow unpacks the stored bytes, such as "RGB;16B" for big-endian 16-bit colour."""
+    arguments = tile[3]
+    return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
+
+
+def _low_bytes(stream: BinaryIO) -> numpy.ndarray:
+    """Decode 16-bit colour again in the opposite byte order, so that Pillow keeps the other byte of each value."""
+    opposite = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+    stream.seek(0)
+    with Image.open(stream, formats=["PNG", "TIFF"]) as file:
+        for index, tile in enumerate(file.tile):
+            mode = _raw_mode(tile)
+            mode = mode[:-1] + opposite[mode[-1]]
+            file.tile[index] = tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode)
+        return numpy.asarray(file)[..., :3]

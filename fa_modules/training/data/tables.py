@@ -1,28 +1,24 @@
 """Text files and caption tables, as editors and spreadsheets save them."""
 
-import codecs
 import csv
 import io
 import json
 import logging
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fa_modules.training.errors import InputError
+from fa_modules.training.errors import InputError, listing
+from fa_modules.training.files import decode
 
 # In order of preference. Names are compared by their letters and digits alone.
 FILE_COLUMNS = ("filename", "imagefilename", "file", "image", "imagepath", "filepath", "path")
 CAPTION_COLUMNS = ("text", "caption", "prompt", "description")
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+BOOKKEEPING_COLUMN = re.compile(r"(image|img|photo|file)?(id|uuid|index|idx|hash|url)|md5|sha\d*|split|license")
+NOT_WORDS = re.compile(r"[\W\d]*|[\da-fA-F-]{16,}|https?://\S+")  # numbers and dates, hashes, links
 LINES_BEFORE_HEADER = 20
 
 log = logging.getLogger(__name__)
@@ -36,35 +32,44 @@ class Entry(NamedTuple):
     caption: str
 
 
-def read_text(path: Path) -> str:
-    try:
-        content = path.read_bytes()
-        encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if content.startswith(mark)), None)
-        text = content.decode(encoding) if encoding else _decode_unmarked(content, path)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: has an unknown encoding. Save it as UTF-8") from error
-    if "\0" in text:
-        raise InputError(f"{path}: is not plain text. Save it as UTF-8")
-    return re.sub(r"\r+\n|\r", "\n", text)
+class TextReader:
+    """Reads text files in `encoding`, or in a guessed one, and remembers the guesses that the user should check."""
 
+    def __init__(self, encoding: str | None) -> None:
+        try:
+            "".encode(encoding or "utf-8")
+        except (LookupError, TypeError):
+            raise InputError(f"data.encoding: expected null or a name such as cp1251, got {encoding!r}") from None
+        self.encoding = encoding
+        self._guessed: dict[str, list[str]] = defaultdict(list)
 
-def _decode_unmarked(content: bytes, path: Path) -> str:
-    try:
-        return content.decode("utf-8")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252")
-        log.warning("%s is not UTF-8, so it is read as Windows-1252. If that is wrong, save it as UTF-8.", path)
-        return text
+    def read(self, path: Path) -> str:
+        try:
+            text, encoding = decode(path.read_bytes(), self.encoding)
+        except OSError as error:
+            raise InputError(f"{path}: cannot be read: {error.strerror}") from error
+        except UnicodeError as error:
+            raise InputError(f"{path}: cannot be decoded ({error}). Set data.encoding to its encoding") from error
+        if "\0" in text:
+            raise InputError(f"{path}: is not plain text. If it is UTF-16 or UTF-32, set data.encoding to that")
+        if not self.encoding and not encoding.startswith("utf-8"):
+            word = re.search(r"\w*[^\0-\x7f]+\w*", text)
+            self._guessed[encoding.removeprefix("sloppy-")].append(f"{path}: {word[0][:40]!r}" if word else str(path))
+        return re.sub(r"\r+\n|\r", "\n", text)
+
+    def report_guesses(self) -> None:
+        for encoding, files in self._guessed.items():
+            log.warning(
+                f"These files are not UTF-8, and are read as {encoding}. "
+                f"If that garbles them, set data.encoding (such as cp1251 or shift_jis):{listing(files, most=5)}"
+            )
 
 
 def tidy(caption: str) -> str:
-    return unicodedata.normalize("NFC", " ".join(caption.replace("\ufeff", "").split()))
+    return unicodedata.normalize("NFC", " ".join(caption.split()))
 
 
-def read_table(path: Path, caption_column: str | None) -> list[Entry]:
-    text = read_text(path)
+def read_table(path: Path, text: str, caption_column: str | None) -> list[Entry]:
     records = list(_json_records(text, path) if path.suffix.lower() == ".jsonl" else _csv_records(text, path))
     if not records:
         raise InputError(f"{path}: has no rows")
@@ -73,6 +78,8 @@ def read_table(path: Path, caption_column: str | None) -> list[Entry]:
     if file_key is None:
         raise InputError(f"{path}: expected a column named file_name, got {', '.join(columns)}")
     caption_key = _caption_key([column for column in columns if column != file_key], caption_column, path)
+    if caption_key and caption_column is None and caption_key.removesuffix("s") not in CAPTION_COLUMNS:
+        _check_only_other_column(caption_key, [record.get(caption_key) for _, record in records], path)
 
     entries = []
     for line, record in records:
@@ -97,9 +104,18 @@ def _caption_key(columns: Collection[str], wanted: str | None, path: Path) -> st
     candidates = [column for column in columns if column.removesuffix("s") in CAPTION_COLUMNS] or list(columns)
     if len(candidates) > 1:
         raise InputError(f"{path}: the captions could be in {' or '.join(candidates)}. Set data.caption_column")
-    if candidates and candidates[0].removesuffix("s") not in CAPTION_COLUMNS:
-        log.warning("%s: taking the captions from its only other column, %s.", path, candidates[0])
     return candidates[0] if candidates else None
+
+
+def _check_only_other_column(column: str, values: list[Any], path: Path) -> None:
+    """A column with an unknown name may hold the captions, unless it looks like bookkeeping."""
+    cells = [str(value) for value in values if value not in (None, "")]
+    if cells and (BOOKKEEPING_COLUMN.fullmatch(column) or all(NOT_WORDS.fullmatch(cell.strip()) for cell in cells)):
+        raise InputError(
+            f"{path}: its only other column, {column}, holds {cells[0][:40]!r} and the like, which are no captions. "
+            f"Set data.caption_column={column} to use them anyway, or data.captions=files or none to ignore the table"
+        )
+    log.warning("%s: taking the captions from its only other column, %s.", path, column)
 
 
 def _by_key(pairs: Iterable[tuple[str, Any]], place: str) -> dict[str, Any]:
@@ -113,7 +129,7 @@ def _by_key(pairs: Iterable[tuple[str, Any]], place: str) -> dict[str, Any]:
 def _json_records(text: str, path: Path) -> Iterator[Record]:
     """One object after another, so that an object may also spread over several lines. Objects stay pairs."""
     decoder = json.JSONDecoder(object_pairs_hook=tuple, parse_constant=lambda _: None)  # NaN marks an empty cell
-    gap = re.compile(r"[\s,\ufeff\x1a]*")
+    gap = re.compile(r"[\s,\x1a]*")
     position, line = 0, 1
     while (start := gap.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         line += text.count("\n", position, start)

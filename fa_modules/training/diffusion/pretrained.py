@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from diffusers import DDPMScheduler, DiffusionPipeline, UNet2DConditionModel, UNet2DModel
+from diffusers import AutoencoderKL, DDPMScheduler, DiffusionPipeline, UNet2DConditionModel, UNet2DModel
 
 from fa_modules.training.data.images import CaptionedImages
 from fa_modules.training.diffusion.model import FINE_TUNING_LR, DiffusionModel
@@ -30,8 +30,29 @@ def load_pretrained(name: str, data: CaptionedImages) -> DiffusionModel:
     require(plain, "model.pretrained", "a UNet with no class labels and as many channels out as in", name)
     embedding = unet.config.time_embedding_type  # a Fourier one takes the log of a noise level, and so of our step 0
     require(embedding != "fourier", "model.pretrained", "a UNet that takes whole timesteps", f"{embedding} embedding")
-    unet.register_to_config(sample_size=model.sample_shape[-1])
+    own_size, size = unet.config.sample_size, model.sample_shape[-1]
+    if own_size not in (None, size, [size, size]):
+        log.warning(f"{name} has a sample_size of {own_size}. data.image_size={data.image_size} changes it to {size}.")
+    unet.register_to_config(sample_size=size)
     return model
+
+
+def native_shape(name: str, keys: list[str]) -> dict[str, int]:
+    """The "image_size" and "channels" that a model was trained at, as far as `keys` ask and its configs tell."""
+    name = _whole_checkpoint(name)
+    unet = _config(UNet2DModel, name, ["unet", None])[0] or {}
+    is_latent = "vae" in (_config(DiffusionPipeline, name, [None])[0] or {})
+    vae = _config(AutoencoderKL, name, ["vae"])[0] if is_latent else None
+    shape = {}
+    if "channels" in keys and (channels := (vae or unet).get("in_channels")):
+        require(channels in (1, 3), "model.pretrained", "a model of images with 1 or 3 channels", channels)
+        shape["channels"] = channels
+    if "image_size" in keys and (size := unet.get("sample_size")):
+        height, width = (size, size) if isinstance(size, int) else size
+        if height != width:
+            raise InputError(f"data.image_size: {name} draws {height} × {width}, and training is on squares. Set it")
+        shape["image_size"] = height * (2 ** (len(vae["block_out_channels"]) - 1) if vae else 1)
+    return shape
 
 
 def _whole_checkpoint(name: str) -> str:

@@ -13,6 +13,31 @@ PREDICTION_TYPES = {"noise": "epsilon", "v": "v_prediction"}
 RANGED_SCHEDULES = ("linear", "scaled_linear", "sigmoid")
 
 
+class Ddim:
+    """DDIM from the last timestep down, in any number of steps.
+
+    diffusers' scheduler assumes that the number of steps divides that of the timesteps: it always steps back by their
+    rounded ratio, wherever the next timestep lies. So here it only takes single steps, between the two noise levels
+    that it is given.
+    """
+
+    def __init__(self, scheduler: Any) -> None:
+        betas = {"trained_betas": scheduler.betas.tolist(), "rescale_betas_zero_snr": False}  # DDIM names fewer
+        self._stock = DDIMScheduler.from_config(scheduler.config, **betas)
+        self._stock.set_timesteps(len(scheduler))
+        self.alphas_cumprod = self._stock.alphas_cumprod
+
+    def set_timesteps(self, count: int) -> None:
+        evenly_spaced = torch.arange(count, 0, -1, dtype=torch.float64) * len(self.alphas_cumprod) / count
+        self.timesteps = evenly_spaced.round().long() - 1
+
+    def step(self, prediction: Tensor, timestep: Tensor, sample: Tensor) -> Any:
+        remaining = self.timesteps[self.timesteps < timestep]
+        next_level = self.alphas_cumprod[remaining[0]] if len(remaining) else self._stock.final_alpha_cumprod
+        self._stock.alphas_cumprod = torch.stack([next_level, self.alphas_cumprod[timestep]])
+        return self._stock.step(prediction, 1, sample)
+
+
 class NoiseOrVelocity:
     def __init__(self, name: str, schedule: dict[str, Any] | None) -> None:
         # Near pure noise, the cosine schedule would magnify an error in predicted noise without bound.
@@ -28,8 +53,7 @@ class NoiseOrVelocity:
         return self.scheduler.add_noise(clean, noise, timesteps), timesteps, target
 
     def sampler(self) -> Any:
-        betas = {"trained_betas": self.scheduler.betas.tolist(), "rescale_betas_zero_snr": False}  # DDIM names fewer
-        return DDIMScheduler.from_config(self.scheduler.config, timestep_spacing="trailing", **betas)
+        return Ddim(self.scheduler)
 
     def describe_schedule(self) -> str:
         """Checkpoints hold this text, so it must not change."""

@@ -18,7 +18,7 @@ from fa_modules.training.diffusion.text import PretrainedText
 from fa_modules.training.errors import require, require_int, require_number
 from fa_modules.training.task import Task
 
-COLUMNS = 10
+COLUMNS, MAX_ROWS = 10, 1000
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +46,7 @@ class Diffusion(Task):
         require_number("task.caption_dropout", caption_dropout, below=1)
         require(prompts is None or (isinstance(prompts, list) and bool(prompts)), "task.prompts", "a list", prompts)
         require_int("task.sample_rows", sample_rows, 0)
+        require(sample_rows <= MAX_ROWS, "task.sample_rows", f"at most {MAX_ROWS}", sample_rows)
         require_int("task.sampling_steps", sampling_steps)
         most = len(self.target.scheduler)
         require(sampling_steps <= most, "task.sampling_steps", f"at most {most}", sampling_steps)

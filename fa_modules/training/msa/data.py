@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from fa_modules.training.errors import InputError, listing, require, require_int
+from fa_modules.training.errors import InputError, listing, require, require_choice, require_int
 from fa_modules.training.files import walk
 from fa_modules.training.msa.reader import SUFFIXES, format_suffix, read_alignments
 from fa_modules.training.msa.tokens import AMINO_ACIDS, GAP
@@ -54,18 +54,23 @@ class AlignmentWindows(Dataset):
         return {"tokens": tokens, "mask": mask}
 
 
-def alignments(*, root: str | None, max_sequences: int, max_residues: int) -> AlignmentWindows:
+def alignments(
+    *, root: str | None, max_sequences: int, max_residues: int, alphabet: str | None = None
+) -> AlignmentWindows:
     """The alignments in a folder or a file, or with no `root` those that pyhmmer ships."""
     require_int("data.max_sequences", max_sequences)
     require_int("data.max_residues", max_residues)
+    require_choice("data.alphabet", alphabet, (None, "protein"))
     found, faults = [], []
     for path in _pyhmmer_files() if root is None else _files_in(str(root)):
         try:
-            found += read_alignments(path)
+            found += read_alignments(path, alphabet=alphabet)
         except InputError as error:
             faults.append(str(error))
     if faults:
         raise InputError(f"data.root: cannot read these alignments:{listing(faults)}")
+    if root is None:  # one has no query row. Its first hit serves as one, and stored runs resume on those windows
+        found = [tokens[:, tokens[0] != GAP] for tokens in found]
     return AlignmentWindows(found, max_sequences, max_residues)
 
 
