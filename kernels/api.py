@@ -5,20 +5,26 @@ from torch import Tensor
 
 from fa_modules.core.problem import Arithmetic, Inputs, Options
 
-from .hardware import gpu_of, interpreting, widest_split
+from .family import Pass
+from .hardware import gpu_of, interpreting, widest_hi_lo
 from .host import entry_points, families
 from .host.readback import cast_inputs as cast_inputs
+from .host.readback import hi_lo_heads as hi_lo_heads
 from .host.readback import largest_finite, lse_gradient
-from .host.readback import split_heads as split_heads
 from .plan import Plan
+from .runtime.probe import toolchain_fault
 from .runtime.program import run
 from .runtime.script import Script
 
 WIDEST_HEAD = 512
 
 
-def unsupported(device: torch.device, qk_dim: int, v_dim: int, arithmetic: Arithmetic) -> str | None:
+def unsupported(
+    device: torch.device, qk_dim: int, v_dim: int, arithmetic: Arithmetic, features: tuple[str, ...] = ()
+) -> str | None:
     """Why the kernels can't run such a call, or None if they can."""
+    if unknown := [name for name in features if not any(name in family.accepts for family in families.FAMILIES)]:
+        return f"the kernels don't implement {', '.join(unknown)}"
     if max(qk_dim, v_dim) > WIDEST_HEAD:
         return f"the kernels take head dims up to {WIDEST_HEAD}, and this one is {max(qk_dim, v_dim)}"
     if device.type == "cpu":
@@ -30,16 +36,27 @@ def unsupported(device: torch.device, qk_dim: int, v_dim: int, arithmetic: Arith
     capability = gpu_of(device).capability
     if capability < 80:
         return f"the kernels need sm80 (Ampere) or newer, and this GPU is sm{capability}"
-    if arithmetic in ("fp32", "auto") and max(qk_dim, v_dim) > widest_split(gpu_of(device).shared_memory):
+    if arithmetic in ("fp32", "auto") and max(qk_dim, v_dim) > widest_hi_lo(gpu_of(device).shared_memory):
         return f"hi + lo pairs at head dims over 256 need more shared memory than sm{capability} has"
-    return None
+    return None if interpreting() else toolchain_fault(device)
 
 
 def describe(inputs: Inputs, options: Options) -> tuple[str, str]:
     """The kernel families of the forward and of the backward pass."""
     plan = Plan(Script(inputs.q.device), inputs, options)
-    ahead, back = (families.hopper_tile(kind, plan, inputs) for kind in ("forward", "backward"))
-    return "portable" if ahead is None else "hopper", "portable" if back is None else "hopper"
+    return families.first_taker("forward", plan).platform, families.first_taker("backward", plan).platform
+
+
+def refusals(inputs: Inputs, options: Options) -> tuple[str, ...]:
+    """Why each family that comes before the one that takes a pass leaves it."""
+    plan = Plan(Script(inputs.q.device), inputs, options)
+    kinds: tuple[Pass, ...] = ("forward", "backward")
+    return tuple(
+        f"{family.name} {kind}: {families.refusal(family, kind, plan, plan.variant)}"
+        for kind in kinds
+        for family in families.FAMILIES[: families.FAMILIES.index(families.first_taker(kind, plan))]
+        if kind in family.passes
+    )
 
 
 def empty_forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None, Tensor]:
@@ -56,7 +73,7 @@ def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None, Te
 
 
 def _summed(grad: Tensor, like: Tensor) -> Tensor:
-    """See `families.backward`."""
+    """dk or dv over the splits of the queries and over a group's heads. See `Backward.grads`."""
     return grad if grad.ndim == like.ndim else grad.sum((0, -2)).to(like.dtype)
 
 
@@ -95,11 +112,11 @@ def tangent(
             return dot
         return torch.zeros(primal.shape[-1], dtype=primal.dtype, device=primal.device).expand(primal.shape)
 
-    peak = None
+    bias_absmax = None
     if inputs.bias is not None:
-        peak = inputs.q.new_zeros((), dtype=torch.float32) if bias_dot is None else largest_finite(bias_dot, ())
+        bias_absmax = inputs.q.new_zeros((), dtype=torch.float32) if bias_dot is None else largest_finite(bias_dot, ())
     dots = map(or_zeros, (q_dot, k_dot, v_dot, bias_dot), inputs[:4])
-    out_dot, lse_dot = run(entry_points.TANGENT, (*inputs, out, saved, *dots, peak), options)
+    out_dot, lse_dot = run(entry_points.TANGENT, (*inputs, out, saved, *dots, bias_absmax), options)
     return out_dot, lse_dot
 
 

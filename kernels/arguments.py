@@ -6,9 +6,18 @@ travel in bytes, over rows aligned to 16 bytes, and sizes travel multiplied by 1
 
 from typing import Any, NamedTuple
 
+import triton
+import triton.language as tl
 from torch import Tensor
 
 ALIGNMENT = 16
+SIZE_SHIFT = tl.constexpr(ALIGNMENT.bit_length() - 1)
+
+
+@triton.jit
+def read_size(size: tl.tensor) -> tl.tensor:
+    """In a kernel, a size that the host multiplied by ALIGNMENT."""
+    return (size >> SIZE_SHIFT).to(tl.int32)
 
 
 class Strides(NamedTuple):
@@ -18,7 +27,7 @@ class Strides(NamedTuple):
     inner: int
     head: int
     row: int
-    low: int = 0  # from the high part of a split operand to its low part
+    low: int = 0  # from the hi part of a hi + lo operand to its lo part
 
 
 class View(NamedTuple):
@@ -26,7 +35,7 @@ class View(NamedTuple):
 
     data: Any
     strides: Strides
-    units: Any = None  # of a cast operand, [samples, heads, 2]: what a stored 1 is worth, and the longest stored row
+    scales: Any = None  # if cast, [samples, heads, 2]: the dequantisation scale, and the largest norm of a stored row
 
 
 class Sizes(NamedTuple):
@@ -38,9 +47,7 @@ class Sizes(NamedTuple):
     group: int  # query heads to a key head
     q_len: int
     k_len: int
-    window_left: int
-    window_right: int
-    bottom_right: int
+    rules: Any  # a `parts.mask_rules.MaskRules`
 
 
 class Spans(NamedTuple):
@@ -53,27 +60,26 @@ class Spans(NamedTuple):
 class Call(NamedTuple):
     """What every kernel of one attention call needs. Absent parts are None."""
 
-    q: Any
-    k: Any
-    v: Any
-    bias: Any
-    mask: Any
-    slopes: Any  # fp32 [samples, heads]
-    queries: Spans
-    keys: Spans
-    seed: Any
-    split: Any  # int32 [1 + samples * kv_heads]: whether any head runs as hi + lo, then whether each does
-    softmax: Any  # each query's peak and log-weight; see `parts.rows`
-    residual: Any  # int8, like the output; see `parts.residual`
-    sizes: Sizes
-    scale: float
-    softcap: float
-    keep_rate: float
+    q: Any = None
+    k: Any = None
+    v: Any = None
+    bias: Any = None
+    mask: Any = None
+    slopes: Any = None  # ALiBi's; fp32 [samples, heads]
+    queries: Spans = Spans()
+    keys: Spans = Spans()
+    seed: Any = None
+    hi_lo: Any = None  # under "auto", int32 [1 + samples * kv_heads]: whether any head runs as hi + lo, then each
+    softmax: Any = None  # each query's row maximum and log-weight; see `parts.rows`
+    residual: Any = None  # int8, like the output; see `parts.residual`
+    sizes: Any = None  # a `Sizes`
+    softmax_scale: float = 1.0
+    softcap: float = 0.0
+    keep_rate: float = 1.0  # 1 - dropout_p
 
     def without_scores(self) -> "Call":
-        return Call(
-            None, None, None, None, None, None, self.queries, self.keys, None, self.split, None, None, *self[-4:]
-        )
+        """For kernels that read no scores, so that calls which differ only in these share them."""
+        return self._replace(**dict.fromkeys(("q", "k", "v", "bias", "mask", "slopes", "seed", "softmax", "residual")))  # type: ignore[arg-type]
 
 
 class Channels(NamedTuple):
@@ -98,14 +104,14 @@ class Variant(NamedTuple):
 
     qk: Channels
     v: Channels
-    scaled: bool  # operands were cast, and have units
+    scaled: bool  # operands were cast, and have scales
     parts: int  # 2 for hi + lo
-    gated: bool  # runs only the heads that `Call.split` gives to its number of parts
+    auto: bool  # one of the two variants of precision "auto"; `Call.hi_lo` says which heads each computes
     weight_shift: int  # softmax weights are scaled by 2**weight_shift, to use the range of fp16
     packed: bool
     query_mask: bool
     key_mask: bool
-    window: bool
+    window: bool  # some rule of `parts.mask_rules` hides pairs
     bias: Extent
     mask: Extent
     alibi: bool

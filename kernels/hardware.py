@@ -15,12 +15,13 @@ class Gpu(NamedTuple):
     shared_memory: int  # the most bytes that one program may use
 
 
+# For compiling and testing without the card. A GPU that is here is asked.
 SHARED_MEMORY = {80: 166912, 86: 101376, 87: 166912, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
 _INTERPRETER = Gpu(capability=0, processors=2, shared_memory=2**31)
 _NO_SWITCH = contextlib.nullcontext()
 
 
-def widest_split(shared_memory: int) -> int:
+def widest_hi_lo(shared_memory: int) -> int:
     """The widest head whose hi + lo tiles fit."""
     return 512 if shared_memory >= 2**17 else 256
 
@@ -42,4 +43,4 @@ def gpu_of(device: torch.device) -> Gpu:
         return _INTERPRETER
     properties = torch.cuda.get_device_properties(device)
     capability = properties.major * 10 + properties.minor
-    return Gpu(capability, properties.multi_processor_count, SHARED_MEMORY.get(capability, min(SHARED_MEMORY.values())))
+    return Gpu(capability, properties.multi_processor_count, properties.shared_memory_per_block_optin)

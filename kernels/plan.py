@@ -4,25 +4,28 @@ import math
 
 import torch
 
-from fa_modules.core.problem import UNBOUNDED, Inputs, Options
+from fa_modules.core.problem import Inputs, Options, features
 
 from .arguments import ALIGNMENT, Sizes, Variant, ceil_div, channels, extent
 from .hardware import gpu_of
+from .parts.mask_rules import hides_pairs, mask_rules
 from .runtime.script import Script
 
 SPARE_SEGMENTS = 2  # that a packed call has beside those it names, for the tokens outside the offsets
-_FAR = 2**26  # a window that hides nothing; times ALIGNMENT it is still an int32, as every other window is
 _FP16_WEIGHT_SHIFT = 14
 _SHORT_KEYS = 512
+_LEAST_SPLIT = 512  # queries; below this, filling the pipeline costs more than the split gains
 
 
 class Plan:
-    """It holds no tensors. What is to be allocated and launched goes into its `script`."""
+    """What families read to choose their kernels. What they allocate and launch goes into its `script`."""
 
     def __init__(self, script: Script, inputs: Inputs, options: Options) -> None:
         q, v = inputs.q, inputs.v
         self.script = script
+        self.inputs = inputs  # buffers, which have a layout and no memory
         self.options = options
+        self.features = features(inputs, options)
         self.gpu = gpu_of(script.device)
         self.batch_shape = tuple(q.shape[:-3])
         self.batches = batch_count(inputs)
@@ -32,11 +35,11 @@ class Plan:
         self.k_len, self.kv_heads, self.v_dim = v.shape[-3:]
         self.variants = _variants(inputs, options)
         self.variant = self.variants[0]
-        reach = self.q_len + self.k_len
-        windows = (options.window_left, options.window_right)
-        left, right = (max(_FAR, reach) if side == UNBOUNDED else min(side, reach) for side in windows)
-        sizes = (self.samples, self.inner, self.heads, self.heads // self.kv_heads, self.q_len, self.k_len, left, right)
-        self.sizes = Sizes(*(size * ALIGNMENT for size in (*sizes, options.bottom_right)))
+        sizes = (self.samples, self.inner, self.heads, self.heads // self.kv_heads, self.q_len, self.k_len)
+        self.sizes = Sizes._make([*(size * ALIGNMENT for size in sizes), mask_rules(options, self.q_len, self.k_len)])
+        self.mean_q_len = self.q_len * self.batches // self.samples  # q_len itself, unless the call is packed
+        # Short keys make too few tiles to fill the GPU, so their gradients are summed over splits of the queries.
+        self.most_query_splits = max(1, self.mean_q_len // _LEAST_SPLIT)
         self.short_keys = self.k_len <= _SHORT_KEYS * self.samples // self.batches and self.q_len >= 4 * self.k_len
 
     def tile_count(self, length: int, tile: int) -> int:
@@ -63,18 +66,18 @@ def operand_dtype(inputs: Inputs, options: Options) -> torch.dtype:
 
 
 def _variants(inputs: Inputs, options: Options) -> tuple[Variant, ...]:
-    """One variant, or under "auto" two that share the heads between them."""
+    """One variant, or under "auto" two: the first computes the fp16 heads, the second the hi + lo ones."""
     variant = Variant(
         qk=channels(inputs.q.shape[-1]),
         v=channels(inputs.v.shape[-1]),
         scaled=options.arithmetic != "native",
         parts=2 if options.arithmetic == "fp32" else 1,
-        gated=options.arithmetic == "auto",
+        auto=options.arithmetic == "auto",
         weight_shift=_FP16_WEIGHT_SHIFT if operand_dtype(inputs, options) == torch.float16 else 0,
         packed=inputs.cu_seqlens_q is not None,
         query_mask=inputs.query_mask is not None,
         key_mask=inputs.key_mask is not None,
-        window=(options.window_left, options.window_right) != (UNBOUNDED, UNBOUNDED),
+        window=hides_pairs(options),
         bias=extent(inputs.bias),
         mask=extent(inputs.mask),
         alibi=inputs.alibi_slopes is not None,
@@ -83,4 +86,4 @@ def _variants(inputs: Inputs, options: Options) -> tuple[Variant, ...]:
         lse=options.return_lse,
         residual=options.out_dtype != torch.float32,
     )
-    return (variant, variant._replace(parts=2)) if variant.gated else (variant,)
+    return (variant, variant._replace(parts=2)) if variant.auto else (variant,)

@@ -11,7 +11,7 @@ from fa_modules.backends.chunked import count_scores
 from fa_modules.backends.flash import operators
 from fa_modules.core.checks import check_call
 from fa_modules.core.limits import MAX_LENGTH, check_score_count
-from fa_modules.core.problem import UNBOUNDED, Arithmetic, Inputs, Options
+from fa_modules.core.problem import UNBOUNDED, Arithmetic, Inputs, Options, features
 from fa_modules.core.request import Request
 from fa_modules.core.torch_internals import autocast_dtype, is_compiling, is_readable, run_while_compiling
 
@@ -80,7 +80,8 @@ def make_plan(inputs: Inputs, request: Request, holds_scores: bool = True) -> Pl
         obstacle = f"the kernels need a CUDA GPU, and the tensors are on the {q.device.type} device"
     else:
         qk_dim, v_dim = operator.index(q.shape[-1]), operator.index(v.shape[-1])
-        obstacle = _obstacle(q.device, qk_dim, v_dim, options.arithmetic, _meets_bf16(inputs, options))
+        used, meets_bf16 = features(inputs, options), _meets_bf16(inputs, options)
+        obstacle = _obstacle(q.device, qk_dim, v_dim, options.arithmetic, used, meets_bf16)
     if obstacle is None:
         return Plan("kernels", "the kernels support this call", options, reads_values)
     if request.backend == "auto":
@@ -160,12 +161,14 @@ def _meets_bf16(inputs: Inputs, options: Options) -> bool:
 
 
 @run_while_compiling
-def _obstacle(device: torch.device, qk_dim: int, v_dim: int, arithmetic: Arithmetic, meets_bf16: bool) -> str | None:
+def _obstacle(
+    device: torch.device, qk_dim: int, v_dim: int, arithmetic: Arithmetic, used: tuple[str, ...], meets_bf16: bool
+) -> str | None:
     try:
         api = operators.api()
     except ImportError as error:
         return f"the kernels need Triton, and importing them failed ({error})"
-    obstacle = api.unsupported(device, qk_dim, v_dim, arithmetic)
+    obstacle = api.unsupported(device, qk_dim, v_dim, arithmetic, used)
     if obstacle is None and api.interpreting():
         from fa_modules.backends.flash import interpreter
 

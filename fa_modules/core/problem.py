@@ -46,3 +46,13 @@ class Options(NamedTuple):
     return_lse: bool = False
     deterministic: bool = False
     portable: bool = False  # never use the Hopper kernels
+
+
+def features(inputs: Inputs, options: Options) -> tuple[str, ...]:
+    """The names of the optional tensors that a call has, and of its options that are not at their defaults.
+
+    Each backend and kernel family lists the names that it implements, and never gets a call that uses another.
+    """
+    tensors = [name for name, x in zip(inputs._fields[3:], inputs[3:], strict=True) if x is not None]
+    settings = [name for name, default in type(options)._field_defaults.items() if getattr(options, name) != default]
+    return (*tensors, *settings)

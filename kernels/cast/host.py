@@ -10,8 +10,8 @@ from ..plan import Plan
 from ..runtime.buffers import Buffer
 from .jobs import HEADER_FIELDS, MOST_CHUNKS, Job, Role
 from .measure import measure_operands
-from .recast import settle_operands
-from .risk import choose_split
+from .recast import recast_operands
+from .risk import choose_hi_lo
 
 _ELEMENTS_PER_WARP = 512  # in a tile
 _LEAST_TILES_IN_CHUNK = 8
@@ -28,10 +28,10 @@ class Operand(NamedTuple):
     centred: bool = False
 
 
-def cast_view(plan: Plan, data: Buffer, units: Buffer) -> View:
+def cast_view(plan: Plan, data: Buffer, scales: Buffer) -> View:
     _, batches, heads, length, width = data.shape
     head = 2 * length * width
-    return View(data, Strides(plan.inner * heads * head, heads * head, head, 2 * width, batches * heads * head), units)
+    return View(data, Strides(plan.inner * heads * head, heads * head, head, 2 * width, batches * heads * head), scales)
 
 
 def _warps(plan: Plan) -> int:
@@ -44,8 +44,10 @@ def _layout(plan: Plan, operand: Operand, moments: bool, warps: int) -> tuple[Ro
     """The role, the number of heads over all samples, and the chunks to a head."""
     length, heads, dim = operand.source.shape[-3:]
     width = max(8, next_power_of_two(dim))
-    wary = operand.centred and (plan.variant.mask.present or plan.variant.bias.present)
-    role = Role(operand.of_keys, dim, width, warps * _ELEMENTS_PER_WARP // width, operand.centred, wary, moments)
+    may_hide_keys = operand.centred and (plan.variant.mask.present or plan.variant.bias.present)
+    role = Role(
+        operand.of_keys, dim, width, warps * _ELEMENTS_PER_WARP // width, operand.centred, may_hide_keys, moments
+    )
     typical_length = length * plan.batches // plan.samples
     to_fill_gpu = ceil_div(_PROGRAMS_PER_PROCESSOR * plan.gpu.processors, plan.samples * heads)
     chunks = min(MOST_CHUNKS.value, to_fill_gpu, typical_length // (role.rows * _LEAST_TILES_IN_CHUNK))
@@ -53,7 +55,7 @@ def _layout(plan: Plan, operand: Operand, moments: bool, warps: int) -> tuple[Ro
 
 
 def cast_operands(plan: Plan, call: Call, operands: Sequence[Operand], decide: bool = False) -> None:
-    """With `decide`, the operands are q, k and v, and `call.split` is filled; otherwise it is followed."""
+    """With `decide`, the operands are q, k and v, and the cast fills `call.hi_lo`; otherwise it reads it."""
     script = plan.script
     warps = _warps(plan)
     layouts = [_layout(plan, operand, decide, warps) for operand in operands]
@@ -61,7 +63,7 @@ def cast_operands(plan: Plan, call: Call, operands: Sequence[Operand], decide: b
     for operand, (role, heads, chunks) in zip(operands, layouts, strict=True):
         records = script.scratch.take((heads, chunks, HEADER_FIELDS.value + 2 * role.width), torch.float32)
         jobs.append(Job(view_of(operand.source), operand.target, records, chunks * ALIGNMENT))
-    # Staging reads no scores, so leaving out their options lets many variants share these kernels.
+    # The cast reads no scores, so leaving out their options lets many variants share these kernels.
     arguments = (
         call.without_scores(),
         tuple(jobs),
@@ -71,5 +73,5 @@ def cast_operands(plan: Plan, call: Call, operands: Sequence[Operand], decide: b
     grid = (max(heads * chunks for _, heads, chunks in layouts), len(jobs))
     script.launch(measure_operands, grid, *arguments, num_warps=warps)
     if decide:
-        script.launch(choose_split, (plan.samples * plan.kv_heads,), *arguments, num_warps=1)
-    script.launch(settle_operands, grid, *arguments, num_warps=warps)
+        script.launch(choose_hi_lo, (plan.samples * plan.kv_heads,), *arguments, num_warps=1)
+    script.launch(recast_operands, grid, *arguments, num_warps=warps)

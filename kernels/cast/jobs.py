@@ -1,22 +1,25 @@
-"""What the staging kernels share: one tensor's job, its rows, and the record of its statistics."""
+"""What the cast's kernels share: one tensor's job, its rows, and the record of its statistics."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from ..arguments import Call, View
+from ..arguments import Call, View, read_size
 from ..parts.centre import centre_of, load_channels, sample_rows
 from ..parts.operands import in_elements, row_stride, token_at
-from ..parts.sequences import Site, read_size, read_sizes, site_of, visible
+from ..parts.sequences import SeqInfo, read_sizes, seq_info, visible
 
 MOST_CHUNKS = tl.constexpr(32)
 HEADER_FIELDS = tl.constexpr(4)
 
 
 class Job(NamedTuple):
-    """A record is the guessed unit and the largest magnitude, then in that unit the longest row's square, the number
-    of rows, and each channel's sum and sum of squares."""
+    """One tensor to cast. Several programs share a head, each with a chunk of its rows and a record of statistics.
+
+    A record holds the guessed scale and the largest magnitude; then, of the values divided by that scale, the largest
+    squared norm of a row, the number of rows, and each channel's sum and sum of squares.
+    """
 
     source: View
     target: View
@@ -25,29 +28,31 @@ class Job(NamedTuple):
 
 
 class Role(NamedTuple):
+    """What the kernels know of a `Job` at compile time."""
+
     of_keys: bool
     dim: int
     width: int  # the next power of two
     rows: int  # in a tile
     centred: bool
-    wary: bool  # see `centre_of`
+    may_hide_keys: bool  # see `centre_of`
     moments: bool  # whether the channels' sums are gathered
 
 
 class Extremes(NamedTuple):
     guess: tl.tensor
-    longest: tl.tensor  # a bound on the norm of a row, in true units
+    longest: tl.tensor  # a bound on the norm of a row, in true values
     measured: tl.tensor  # false if the guess was so far off that the squares overflowed or vanished
 
 
 @triton.jit
-def head_count(site: Site, ROLE: tl.constexpr) -> tl.tensor:
-    return site.sizes.heads // site.sizes.group if ROLE.of_keys else site.sizes.heads
+def head_count(seq: SeqInfo, ROLE: tl.constexpr) -> tl.tensor:
+    return seq.sizes.heads // seq.sizes.group if ROLE.of_keys else seq.sizes.heads
 
 
 @triton.jit
-def head_index(site: Site, ROLE: tl.constexpr) -> tl.tensor:
-    return site.sample.to(tl.int64) * head_count(site, ROLE) + (site.kv_head if ROLE.of_keys else site.head)
+def head_index(seq: SeqInfo, ROLE: tl.constexpr) -> tl.tensor:
+    return seq.sample.to(tl.int64) * head_count(seq, ROLE) + (seq.kv_head if ROLE.of_keys else seq.head)
 
 
 @triton.jit
@@ -58,8 +63,8 @@ def _run_chunk(BODY: tl.constexpr, call: Call, job: Job, ROLE: tl.constexpr, V: 
     chunks = read_size(job.chunks)
     sample = tl.program_id(0) // heads // chunks
     if sample < sizes.samples:
-        site = site_of(call, sizes, sample, tl.program_id(0) % heads * (sizes.heads // heads), V)
-        BODY(call, job, site, tl.program_id(0) // heads % chunks, ROLE, V)
+        seq = seq_info(call, sizes, sample, tl.program_id(0) % heads * (sizes.heads // heads), V)
+        BODY(call, job, seq, tl.program_id(0) // heads % chunks, ROLE, V)
 
 
 @triton.jit
@@ -71,15 +76,15 @@ def for_each_chunk(BODY: tl.constexpr, call: Call, jobs: tl.tuple, ROLES: tl.con
 
 
 @triton.jit
-def chunk_bounds(job: Job, site: Site, chunk: tl.tensor, ROLE: tl.constexpr) -> tl.tuple:
-    length = site.keys.length if ROLE.of_keys else site.queries.length
+def chunk_bounds(job: Job, seq: SeqInfo, chunk: tl.tensor, ROLE: tl.constexpr) -> tl.tuple:
+    length = seq.keys.length if ROLE.of_keys else seq.queries.length
     size = tl.cdiv(tl.cdiv(length, ROLE.rows), read_size(job.chunks)) * ROLE.rows
     return chunk * size, tl.minimum(chunk * size + size, length)
 
 
 @triton.jit
-def record_at(job: Job, site: Site, chunk: tl.tensor, ROLE: tl.constexpr) -> tl.tensor:
-    return job.records + (head_index(site, ROLE) * read_size(job.chunks) + chunk) * (HEADER_FIELDS + 2 * ROLE.width)
+def record_at(job: Job, seq: SeqInfo, chunk: tl.tensor, ROLE: tl.constexpr) -> tl.tensor:
+    return job.records + (head_index(seq, ROLE) * read_size(job.chunks) + chunk) * (HEADER_FIELDS + 2 * ROLE.width)
 
 
 @triton.jit
@@ -89,37 +94,37 @@ def magnitude(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def unit_for(size: tl.tensor, EXPONENT: tl.constexpr) -> tl.tensor:
-    """The power of two in which `size` comes to between 2**EXPONENT and twice that."""
+def scale_for(size: tl.tensor, EXPONENT: tl.constexpr) -> tl.tensor:
+    """The power of two that divides `size` down, or up, to between 2**EXPONENT and twice that."""
     exponent = tl.maximum((size.to(tl.int32, bitcast=True) >> 23) - EXPONENT, 1)
     return tl.where(size > 0, (exponent << 23).to(tl.float32, bitcast=True), 1.0)
 
 
 @triton.jit
-def reciprocal(unit: tl.tensor) -> tl.tensor:
+def reciprocal(scale: tl.tensor) -> tl.tensor:
     """Exact, which the GPU's division is not bound to be."""
-    return ((254 << 23) - unit.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+    return ((254 << 23) - scale.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def first_look(call: Call, job: Job, site: Site, ROLE: tl.constexpr, V: tl.constexpr) -> tl.tuple:
-    """The centre, and a unit that leaves room for rows about 64 times longer than the sampled ones."""
-    sample, seen = sample_rows(job.source, call, site, tl.arange(0, ROLE.width), ROLE.dim, ROLE.of_keys, V)
-    centre = centre_of(sample, seen, ROLE.wary) if ROLE.centred else tl.zeros([ROLE.width], tl.float32)
+def first_look(call: Call, job: Job, seq: SeqInfo, ROLE: tl.constexpr, V: tl.constexpr) -> tl.tuple:
+    """The centre, and a scale that leaves room for rows about 64 times longer than the sampled ones."""
+    sample, seen = sample_rows(job.source, call, seq, tl.arange(0, ROLE.width), ROLE.dim, ROLE.of_keys, V)
+    centre = centre_of(sample, seen, ROLE.may_hide_keys) if ROLE.centred else tl.zeros([ROLE.width], tl.float32)
     largest = tl.max(tl.max(magnitude(tl.where(seen[:, None], sample - centre[None, :], 0.0)), 1), 0)
-    return centre, unit_for(largest, 6)
+    return centre, scale_for(largest, 6)
 
 
 @triton.jit
 def load_rows(
-    call: Call, job: Job, site: Site, start: tl.tensor, centre: tl.tensor, ROLE: tl.constexpr, V: tl.constexpr
+    call: Call, job: Job, seq: SeqInfo, start: tl.tensor, centre: tl.tensor, ROLE: tl.constexpr, V: tl.constexpr
 ) -> tl.tuple:
     steps = tl.arange(0, ROLE.rows)
     if ROLE.of_keys:
-        seen = visible(call.keys, site.keys, start + steps, V.key_mask)
+        seen = visible(call.keys, seq.keys, start + steps, V.key_mask)
     else:
-        seen = visible(call.queries, site.queries, start + steps, V.query_mask)
-    rows = token_at(job.source, site, start, ROLE.of_keys) + steps * row_stride(job.source)
+        seen = visible(call.queries, seq.queries, start + steps, V.query_mask)
+    rows = token_at(job.source, seq, start, ROLE.of_keys) + steps * row_stride(job.source)
     x = load_channels(rows, seen, tl.arange(0, ROLE.width), ROLE.dim).to(tl.float32)
     if ROLE.centred:
         x = tl.where(seen[:, None], x - centre[None, :], 0.0)
@@ -128,19 +133,19 @@ def load_rows(
 
 @triton.jit
 def store_rows(
-    job: Job, site: Site, start: tl.tensor, stop: tl.tensor, x: tl.tensor, PART: tl.constexpr, ROLE: tl.constexpr
+    job: Job, seq: SeqInfo, start: tl.tensor, stop: tl.tensor, x: tl.tensor, PART: tl.constexpr, ROLE: tl.constexpr
 ) -> None:
     steps, channel = tl.arange(0, ROLE.rows)[:, None], tl.arange(0, ROLE.width)[None, :]
-    first = token_at(job.target, site, start, ROLE.of_keys) + PART * in_elements(job.target, job.target.strides.low)
+    first = token_at(job.target, seq, start, ROLE.of_keys) + PART * in_elements(job.target, job.target.strides.low)
     inside = (start + steps < stop) & (channel < (ROLE.dim + 7) // 8 * 8)
     tl.store(first + steps * row_stride(job.target) + channel, x.to(job.target.data.dtype.element_ty), mask=inside)
 
 
 @triton.jit
-def read_extremes(job: Job, site: Site, ROLE: tl.constexpr) -> Extremes:
+def read_extremes(job: Job, seq: SeqInfo, ROLE: tl.constexpr) -> Extremes:
     chunks = tl.arange(0, MOST_CHUNKS)
-    records, exists = record_at(job, site, chunks, ROLE), chunks < read_size(job.chunks)
-    guess = tl.load(record_at(job, site, 0, ROLE))
+    records, exists = record_at(job, seq, chunks, ROLE), chunks < read_size(job.chunks)
+    guess = tl.load(record_at(job, seq, 0, ROLE))
     largest = tl.max(tl.load(records + 1, mask=exists, other=0.0), 0)
     longest_square = tl.max(tl.load(records + 2, mask=exists, other=0.0), 0)
     in_guess = largest * reciprocal(guess)

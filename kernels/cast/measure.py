@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..arguments import Call
-from ..parts.sequences import Site
+from ..parts.sequences import SeqInfo
 from .jobs import (
     HEADER_FIELDS,
     Job,
@@ -19,19 +19,19 @@ from .jobs import (
 
 
 @triton.jit
-def _measure_chunk(call: Call, job: Job, site: Site, chunk: tl.tensor, ROLE: tl.constexpr, V: tl.constexpr) -> None:
-    centre, guess = first_look(call, job, site, ROLE, V)
+def _measure_chunk(call: Call, job: Job, seq: SeqInfo, chunk: tl.tensor, ROLE: tl.constexpr, V: tl.constexpr) -> None:
+    centre, guess = first_look(call, job, seq, ROLE, V)
     to_guess = reciprocal(guess)
     largest = tl.zeros([ROLE.rows, ROLE.width], tl.float32)
     sums = tl.zeros([ROLE.rows, ROLE.width], tl.float32)
     squares = tl.zeros([ROLE.rows, ROLE.width], tl.float32)
     longest_square = tl.zeros([ROLE.rows], tl.float32)
     count = tl.zeros([ROLE.rows], tl.float32)
-    first, stop = chunk_bounds(job, site, chunk, ROLE)
+    first, stop = chunk_bounds(job, seq, chunk, ROLE)
     for start in tl.range(first, stop, ROLE.rows, num_stages=3):
-        x, seen = load_rows(call, job, site, start, centre, ROLE, V)
+        x, seen = load_rows(call, job, seq, start, centre, ROLE, V)
         if V.parts == 1:
-            store_rows(job, site, start, stop, x * to_guess, 0, ROLE)
+            store_rows(job, seq, start, stop, x * to_guess, 0, ROLE)
         x = tl.where(tl.abs(x) < float("inf"), x, 0.0)
         largest = tl.maximum(largest, tl.abs(x))
         x *= to_guess
@@ -41,7 +41,7 @@ def _measure_chunk(call: Call, job: Job, site: Site, chunk: tl.tensor, ROLE: tl.
             squares += x * x
             count += seen.to(tl.float32)
 
-    record = record_at(job, site, chunk, ROLE)
+    record = record_at(job, seq, chunk, ROLE)
     tl.store(record, guess)
     tl.store(record + 1, tl.max(tl.max(largest, 1), 0))
     tl.store(record + 2, tl.max(longest_square, 0))
@@ -49,7 +49,7 @@ def _measure_chunk(call: Call, job: Job, site: Site, chunk: tl.tensor, ROLE: tl.
         tl.store(record + 3, tl.sum(count, 0))
         tl.store(record + HEADER_FIELDS + tl.arange(0, ROLE.width), tl.sum(sums, 0))
         tl.store(record + HEADER_FIELDS + ROLE.width + tl.arange(0, ROLE.width), tl.sum(squares, 0))
-        tl.store(call.split, 0, mask=tl.program_id(0) == 0)  # `choose_split` only ever raises this flag
+        tl.store(call.hi_lo, 0, mask=tl.program_id(0) == 0)  # `choose_hi_lo` only ever raises this flag
 
 
 @triton.jit

@@ -1,10 +1,10 @@
-"""The second pass over a tensor: fix each head's unit, and cast again where the first cast won't do."""
+"""The second pass over a tensor: fix each head's scale, and cast again where the first cast won't do."""
 
 import triton
 import triton.language as tl
 
 from ..arguments import Call
-from ..parts.sequences import Site, runs_here
+from ..parts.sequences import SeqInfo, runs_here
 from .jobs import (
     Job,
     chunk_bounds,
@@ -14,32 +14,32 @@ from .jobs import (
     load_rows,
     read_extremes,
     reciprocal,
+    scale_for,
     store_rows,
-    unit_for,
 )
 
 
 @triton.jit
-def _settle_chunk(call: Call, job: Job, site: Site, chunk: tl.tensor, ROLE: tl.constexpr, V: tl.constexpr) -> None:
-    extremes = read_extremes(job, site, ROLE)
-    split = tl.cast(True, tl.int1) if V.parts == 2 else ~runs_here(call, site, V)
+def _recast_chunk(call: Call, job: Job, seq: SeqInfo, chunk: tl.tensor, ROLE: tl.constexpr, V: tl.constexpr) -> None:
+    extremes = read_extremes(job, seq, ROLE)
+    hi_lo = tl.cast(True, tl.int1) if V.parts == 2 else ~runs_here(call, seq, V)
     in_guess = extremes.longest * reciprocal(extremes.guess)
     guess_holds = (extremes.longest == 0) | ((in_guess >= 32.0) & (in_guess <= 32768.0))
-    recast = split | ~guess_holds
-    unit = tl.where(recast, unit_for(extremes.longest, 14), extremes.guess)
+    recast = hi_lo | ~guess_holds
+    scale = tl.where(recast, scale_for(extremes.longest, 14), extremes.guess)
     if chunk == 0:
-        tl.store(job.target.units + head_index(site, ROLE) * 2, unit)
-        tl.store(job.target.units + head_index(site, ROLE) * 2 + 1, extremes.longest * reciprocal(unit))
+        tl.store(job.target.scales + head_index(seq, ROLE) * 2, scale)
+        tl.store(job.target.scales + head_index(seq, ROLE) * 2 + 1, extremes.longest * reciprocal(scale))
     if recast:
-        centre = first_look(call, job, site, ROLE, V)[0]
-        first, stop = chunk_bounds(job, site, chunk, ROLE)
+        centre = first_look(call, job, seq, ROLE, V)[0]
+        first, stop = chunk_bounds(job, seq, chunk, ROLE)
         for start in range(first, stop, ROLE.rows):
-            x = load_rows(call, job, site, start, centre, ROLE, V)[0] * reciprocal(unit)
-            store_rows(job, site, start, stop, x, 0, ROLE)
-            if V.gated or V.parts == 2:
-                store_rows(job, site, start, tl.where(split, stop, 0), x - x.to(tl.float16).to(tl.float32), 1, ROLE)
+            x = load_rows(call, job, seq, start, centre, ROLE, V)[0] * reciprocal(scale)
+            store_rows(job, seq, start, stop, x, 0, ROLE)
+            if V.auto or V.parts == 2:
+                store_rows(job, seq, start, tl.where(hi_lo, stop, 0), x - x.to(tl.float16).to(tl.float32), 1, ROLE)
 
 
 @triton.jit
-def settle_operands(call: Call, jobs: tl.tuple, ROLES: tl.constexpr, V: tl.constexpr) -> None:
-    for_each_chunk(_settle_chunk, call, jobs, ROLES, V)
+def recast_operands(call: Call, jobs: tl.tuple, ROLES: tl.constexpr, V: tl.constexpr) -> None:
+    for_each_chunk(_recast_chunk, call, jobs, ROLES, V)

@@ -5,11 +5,11 @@ A program keeps a 128 x 128 tile of the bias and of its gradient in registers, a
 
 from typing import NamedTuple
 
-from ..arguments import Call
-from ..parts.dropout import drop, dropout_key
-from ..parts.scales import Gradient, gradient_units, product_unit
-from ..parts.scores import in_window, load_bias, logit_rate, to_logits, weigh
-from ..parts.sequences import Site, later_site, read_size, read_sizes, runs_here, site_of, visible_in_tile
+from ..arguments import Call, read_size
+from ..parts.dropout import drop, dropout_state
+from ..parts.scales import Gradient, gradient_scales, product_scale
+from ..parts.scores import in_window, load_bias, log2_scale, to_logits, weigh
+from ..parts.sequences import SeqInfo, later_seq, read_sizes, runs_here, seq_info, visible_in_tile
 from . import tiles
 from .blocks import (
     descriptors,
@@ -47,46 +47,46 @@ class Label(NamedTuple):
 
     sample: gl.tensor  # -1 after the last
     edges: gl.tensor  # a bit for each half of the keys, set where some pair is hidden
-    unit: gl.tensor  # of the products
+    scale: gl.tensor  # of the products
     gain: gl.tensor  # takes dP to the units of dbias
-    delta_unit: gl.tensor
+    delta_scale: gl.tensor
 
 
 class Task(NamedTuple):
-    anchor: Site  # of the first sample
+    anchor: SeqInfo  # of the first sample
     last: gl.tensor
     query_start: gl.tensor
     key_start: gl.tensor
 
 
 @gluon.jit
-def _task(call: Call, stretches: gl.tensor, V: gl.constexpr) -> Task:
+def _task(call: Call, splits: gl.tensor, V: gl.constexpr) -> Task:
     """Programs that read the same samples are neighbours, so that they meet in the L2 cache."""
     sizes = read_sizes(call.sizes)
-    key_tiles, query_tiles, stretches = gl.cdiv(sizes.k_len, TILE), gl.cdiv(sizes.q_len, TILE), read_size(stretches)
+    key_tiles, query_tiles, splits = gl.cdiv(sizes.k_len, TILE), gl.cdiv(sizes.q_len, TILE), read_size(splits)
     tile, matrix = gl.program_id(0) % (key_tiles * query_tiles), gl.program_id(0) // (key_tiles * query_tiles)
-    stretch, outer = matrix // sizes.heads % stretches, matrix // sizes.heads // stretches
-    first = outer * sizes.inner + (stretch.to(gl.int64) * sizes.inner // stretches).to(gl.int32)
-    last = outer * sizes.inner + ((stretch + 1).to(gl.int64) * sizes.inner // stretches).to(gl.int32)
-    anchor = site_of(call, sizes, first, matrix % sizes.heads, V)
+    split, outer = matrix // sizes.heads % splits, matrix // sizes.heads // splits
+    first = outer * sizes.inner + (split.to(gl.int64) * sizes.inner // splits).to(gl.int32)
+    last = outer * sizes.inner + ((split + 1).to(gl.int64) * sizes.inner // splits).to(gl.int32)
+    anchor = seq_info(call, sizes, first, matrix % sizes.heads, V)
     return Task(anchor, last, tile // key_tiles * TILE, tile % key_tiles * TILE)
 
 
 @gluon.jit
-def _counts(call: Call, site: Site, task: Task, V: gl.constexpr) -> gl.tensor:
-    queries = (task.query_start < site.queries.end) & (task.query_start + TILE > site.queries.first)
-    keys = (task.key_start < site.keys.end) & (task.key_start + TILE > site.keys.first)
-    return queries & keys & runs_here(call, site, V)
+def _counts(call: Call, seq: SeqInfo, task: Task, V: gl.constexpr) -> gl.tensor:
+    queries = (task.query_start < seq.queries.end) & (task.query_start + TILE > seq.queries.first)
+    keys = (task.key_start < seq.keys.end) & (task.key_start + TILE > seq.keys.first)
+    return queries & keys & runs_here(call, seq, V)
 
 
 @gluon.jit
-def _label_of(call: Call, gradient: Gradient, site: Site, task: Task, V: gl.constexpr) -> Label:
-    edges = gl.where(partly_hidden(site.queries, task.query_start, TILE) | V.window, 3, 0)
+def _label_of(call: Call, gradient: Gradient, seq: SeqInfo, task: Task, V: gl.constexpr) -> Label:
+    edges = gl.where(partly_hidden(seq.queries, task.query_start, TILE) | V.window, 3, 0)
     for half in gl.static_range(2):
-        edges |= partly_hidden(site.keys, task.key_start + half * ROWS, ROWS).to(gl.int32) << half
-    units = gradient_units(call, gradient, site, V)
+        edges |= partly_hidden(seq.keys, task.key_start + half * ROWS, ROWS).to(gl.int32) << half
+    scales = gradient_scales(call, gradient, seq, V)
     return Label(
-        site.sample, edges, product_unit(call, call.q, call.k, site, V), units.gain * units.logits, units.logits
+        seq.sample, edges, product_scale(call, call.q, call.k, seq, V), scales.gain * scales.logits, scales.logits
     )
 
 
@@ -106,29 +106,29 @@ def _read_label(buffers: Buffers, count: gl.tensor) -> Label:
     layout: gl.constexpr = gl.BlockedLayout([LABEL_WORDS], [32], [4], [0])
     words = buffers.labels.index(receive(buffers.ring, count)).load(layout)
     fields = [gl.sum(gl.where(gl.arange(0, LABEL_WORDS, layout) == index, words, 0), 0) for index in (0, 1, 2, 3, 4)]
-    unit, gain, delta_unit = [field.to(gl.float32, bitcast=True) for field in fields[2:]]
-    return Label(fields[0], fields[1], unit, gain, delta_unit)
+    scale, gain, delta_scale = [field.to(gl.float32, bitcast=True) for field in fields[2:]]
+    return Label(fields[0], fields[1], scale, gain, delta_scale)
 
 
 @gluon.jit
 def _load(
-    call: Call, gradient: Gradient, stretches: gl.tensor, sources: gl.tuple, buffers: Buffers, V: gl.constexpr
+    call: Call, gradient: Gradient, splits: gl.tensor, sources: gl.tuple, buffers: Buffers, V: gl.constexpr
 ) -> None:
     q_source, k_source, v_source, grad_source, vector_sources = sources
-    task = _task(call, stretches, V)
+    task = _task(call, splits, V)
     count = 0
     for sample in range(task.anchor.sample, task.last):
-        site = later_site(call, task.anchor, sample, V)
-        if _counts(call, site, task, V):
-            _write_label(buffers, count, _label_of(call, gradient, site, task, V))
+        seq = later_seq(call, task.anchor, sample, V)
+        if _counts(call, seq, task, V):
+            _write_label(buffers, count, _label_of(call, gradient, seq, task, V))
             slot, arrival = claim(buffers.ring, count, TILE * (4 * (V.qk.width + V.v.width) + 12))
             k, v = in_slot(buffers.k, slot), in_slot(buffers.v, slot)
-            fetch(k_source, matrix_index(call.k, site, site.kv_head), task.key_start, arrival, k, V.qk)
-            fetch(v_source, matrix_index(call.v, site, site.kv_head), task.key_start, arrival, v, V.v)
+            fetch(k_source, matrix_index(call.k, seq, seq.kv_head), task.key_start, arrival, k, V.qk)
+            fetch(v_source, matrix_index(call.v, seq, seq.kv_head), task.key_start, arrival, v, V.v)
             q, grad_out = in_slot(buffers.q, slot), in_slot(buffers.grad_out, slot)
-            fetch(q_source, matrix_index(call.q, site, site.head), task.query_start, arrival, q, V.qk)
-            fetch(grad_source, matrix_index(gradient.out, site, site.head), task.query_start, arrival, grad_out, V.v)
-            fetch_vectors(vector_sources, site, task.query_start, arrival, buffers.vectors, slot, V)
+            fetch(q_source, matrix_index(call.q, seq, seq.head), task.query_start, arrival, q, V.qk)
+            fetch(grad_source, matrix_index(gradient.out, seq, seq.head), task.query_start, arrival, grad_out, V.v)
+            fetch_vectors(vector_sources, seq, task.query_start, arrival, buffers.vectors, slot, V)
             count += 1
     _write_label(buffers, count, (gl.cast(-1, gl.int32),))
     publish(buffers.ring, count)
@@ -146,19 +146,19 @@ def _add_keys(
 ) -> gl.tensor:
     products, grad_weights = matmuls
     task, query_start, label, vectors = context
-    peak, log_weight, delta = vectors
+    row_max, log_weight, delta = vectors
     layout: gl.constexpr = products.type.layout
     key_start = task.key_start + HALF * ROWS
     row_steps, steps = gl.arange(0, ROWS, gl.SliceLayout(1, layout)), gl.arange(0, ROWS, gl.SliceLayout(0, layout))
     rows, columns = (query_start + row_steps)[:, None], (key_start + steps)[None, :]
-    site = later_site(call, task.anchor, label.sample, V)
-    logits = to_logits(products, label.unit, bias, call, site, rows, columns, V)[0]
-    weights = weigh(logits, peak[:, None], logit_rate(label.unit, V), log_weight[:, None])
-    grad_weights = drop(grad_weights, dropout_key(call, site, V), site, rows, columns, V)
-    excess = grad_weights * label.gain - (delta * label.delta_unit)[:, None]
+    seq = later_seq(call, task.anchor, label.sample, V)
+    logits = to_logits(products, label.scale, bias, call, seq, rows, columns, V)[0]
+    weights = weigh(logits, row_max[:, None], log2_scale(label.scale, V), log_weight[:, None])
+    grad_weights = drop(grad_weights, dropout_state(call, seq, V), seq, rows, columns, V)
+    excess = grad_weights * label.gain - (delta * label.delta_scale)[:, None]
     # Both branches use the exponentials, or the compiler would put them off and run out of registers.
     if label.edges >> HALF & 1 != 0:
-        edge = later_site(call, task.anchor, label.sample, V)  # again, so that only this branch reads the spans
+        edge = later_seq(call, task.anchor, label.sample, V)  # again, so that only this branch reads the spans
         rows_seen = visible_in_tile(call.queries, edge.queries, query_start, row_steps, V.query_mask)
         seen = rows_seen[:, None] & visible_columns(call.keys, edge.keys, key_start, steps, V.key_mask)[None, :]
         total += gl.where(in_window(seen, edge, rows, columns, V), weights * excess, 0.0)
@@ -174,11 +174,11 @@ def _half(block: gl.tuple, slot: gl.tensor, HALF: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _compute(
-    call: Call, stretches: gl.tensor, grad_bias: gl.tensor, buffers: Buffers, GROUP: gl.constexpr, V: gl.constexpr
+    call: Call, splits: gl.tensor, grad_bias: gl.tensor, buffers: Buffers, GROUP: gl.constexpr, V: gl.constexpr
 ) -> None:
     """A warpgroup takes half of the queries."""
     layout: gl.constexpr = product_layout(ROWS)
-    task = _task(call, stretches, V)
+    task = _task(call, splits, V)
     query_start = task.query_start + GROUP * ROWS
     rows = (query_start + gl.arange(0, ROWS, gl.SliceLayout(1, layout)))[:, None]
     columns = [task.key_start + first + gl.arange(0, ROWS, gl.SliceLayout(0, layout))[None, :] for first in (0, ROWS)]
@@ -226,7 +226,7 @@ def hopper_bias_grad(
     grad_second: gl.tensor,
     softmax: gl.tensor,
     delta: gl.tensor,
-    stretches: gl.tensor,
+    splits: gl.tensor,
     V: gl.constexpr,
     T: gl.constexpr,
 ) -> None:
@@ -249,9 +249,9 @@ def hopper_bias_grad(
     )
     gl.warp_specialize(
         [
-            (_compute, (call, stretches, grad_bias, buffers, gl.constexpr(0), V)),
-            (_compute, (call, stretches, grad_bias, buffers, gl.constexpr(1), V)),
-            (_load, (call, gradient, stretches, sources, buffers, V)),
+            (_compute, (call, splits, grad_bias, buffers, gl.constexpr(0), V)),
+            (_compute, (call, splits, grad_bias, buffers, gl.constexpr(1), V)),
+            (_load, (call, gradient, splits, sources, buffers, V)),
         ],
         [4, 1],
         [T.registers, T.loader_registers],

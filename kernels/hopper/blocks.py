@@ -3,7 +3,7 @@
 from ..arguments import View
 from ..parts.operands import result_at
 from ..parts.rows import plane_length, row_offset
-from ..parts.sequences import Site, Span, Spans, visible_in_tile
+from ..parts.sequences import SeqInfo, Span, Spans, visible_in_tile
 from .dialect import barrier, fence_async_shared, gl, gluon, tma_load, warpgroup_mma, warpgroup_mma_wait
 from .layouts import copy_layout, operand_layout, product_layout, shared_layout
 
@@ -33,10 +33,10 @@ def in_slot(slots: gl.tuple, slot: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def matrix_index(view: View, site: Site, head: gl.tensor) -> gl.tuple:
+def matrix_index(view: View, seq: SeqInfo, head: gl.tensor) -> gl.tuple:
     """A descriptor gives a broadcast dimension the size 1."""
-    outer = gl.where(view.strides.outer == 0, 0, site.outer)
-    return outer, gl.where(view.strides.inner == 0, 0, site.inner), gl.where(view.strides.head == 0, 0, head)
+    outer = gl.where(view.strides.outer == 0, 0, seq.outer)
+    return outer, gl.where(view.strides.inner == 0, 0, seq.inner), gl.where(view.strides.head == 0, 0, head)
 
 
 @gluon.jit
@@ -51,7 +51,7 @@ def fetch(
 @gluon.jit
 def fetch_vectors(
     sources: gl.tuple,
-    site: Site,
+    seq: SeqInfo,
     row: gl.tensor,
     arrival: gl.tensor,
     vectors: gl.tensor,
@@ -59,10 +59,10 @@ def fetch_vectors(
     V: gl.constexpr,
 ) -> None:
     """The peaks, log-weights and deltas of some queries. `sources` describe the softmax statistics and the deltas."""
-    peaks = row_offset(site, 2, V).to(gl.int32) + row
-    tma_load(sources[0], [peaks], arrival, vectors.index(3 * slot))
-    tma_load(sources[0], [peaks + plane_length(site, V)], arrival, vectors.index(3 * slot + 1))
-    tma_load(sources[1], [row_offset(site, 1, V).to(gl.int32) + row], arrival, vectors.index(3 * slot + 2))
+    row_maxes = row_offset(seq, 2, V).to(gl.int32) + row
+    tma_load(sources[0], [row_maxes], arrival, vectors.index(3 * slot))
+    tma_load(sources[0], [row_maxes + plane_length(seq, V)], arrival, vectors.index(3 * slot + 1))
+    tma_load(sources[1], [row_offset(seq, 1, V).to(gl.int32) + row], arrival, vectors.index(3 * slot + 2))
 
 
 @gluon.jit
@@ -164,16 +164,16 @@ def by_row(values: gl.tensor, chunk: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def store_result(
-    result: gl.tensor, site: Site, start: gl.tensor, chunks: gl.tuple, CHANNELS: gl.constexpr, OF_KEYS: gl.constexpr
+    result: gl.tensor, seq: SeqInfo, start: gl.tensor, chunks: gl.tuple, CHANNELS: gl.constexpr, OF_KEYS: gl.constexpr
 ) -> None:
     for index in gl.static_range(len(chunks)):
-        _store_chunk(result, site, start, chunks[index], CHANNELS.starts[index], CHANNELS.dim, OF_KEYS)
+        _store_chunk(result, seq, start, chunks[index], CHANNELS.starts[index], CHANNELS.dim, OF_KEYS)
 
 
 @gluon.jit
 def _store_chunk(
     result: gl.tensor,
-    site: Site,
+    seq: SeqInfo,
     start: gl.tensor,
     chunk: gl.tensor,
     FIRST: gl.constexpr,
@@ -185,5 +185,5 @@ def _store_chunk(
         chunk = gl.convert_layout(chunk, operand_layout(chunk.type.layout, 4))  # so that stores fill whole sectors
     positions = start + gl.arange(0, chunk.shape[0], gl.SliceLayout(1, chunk.type.layout))
     channel = FIRST + gl.arange(0, chunk.shape[1], gl.SliceLayout(0, chunk.type.layout))[None, :]
-    exists = positions[:, None] < (site.keys.length if OF_KEYS else site.queries.length)
-    gl.store(result_at(result, site, positions, DIM, OF_KEYS)[:, None] + channel, chunk, mask=exists & (channel < DIM))
+    exists = positions[:, None] < (seq.keys.length if OF_KEYS else seq.queries.length)
+    gl.store(result_at(result, seq, positions, DIM, OF_KEYS)[:, None] + channel, chunk, mask=exists & (channel < DIM))

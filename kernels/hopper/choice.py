@@ -1,38 +1,60 @@
-"""Whether a pass of a call runs on the Hopper kernels."""
+"""Whether a pass of a call runs on the Hopper kernels, and with which tile."""
 
 from typing import Any
 
-from fa_modules.core.problem import Inputs
-
-from ..arguments import ceil_div
+from ..arguments import Variant, ceil_div
 from ..plan import Plan
 from . import tiles
-from .tiles import Pass
 
 _LONG_QUERIES = 512
 _LEAST_QUERIES = 128
 _MOST_ROWS = 2**30  # TMA addresses the softmax statistics, two to a row, by an int32
 
 
-def _suits(plan: Plan, inputs: Inputs) -> bool:
-    variant = plan.variant
-    if plan.gpu.capability != 90 or plan.options.portable or variant.parts == 2:
-        return False
-    if variant.mask.present or variant.alibi or variant.softcap:
-        return False
-    if inputs.bias is not None and (variant.packed or 1 in inputs.bias.shape[-2:] or inputs.bias.stride()[-2] == 0):
-        return False
+def refusal(kind: Any, plan: Plan, variant: Variant) -> str | None:
+    reason = _refusal_of_call(plan, variant) or _refusal_of_pass(kind, plan)
+    if reason is None and tile_of(kind, plan) is None:
+        if kind == "backward" and plan.options.deterministic:
+            return "its dq is deterministic only where a head's fits in shared memory"
+        return "its table has no tile for this head dim"
+    return reason
+
+
+def _refusal_of_call(plan: Plan, variant: Variant) -> str | None:
+    bias = plan.inputs.bias
+    if plan.gpu.capability != 90:
+        return "it needs sm90"
+    if plan.options.portable:
+        return 'backend="portable" was asked for'
+    if variant.parts == 2:
+        return "it has no hi + lo arithmetic"
+    if bias is not None and (variant.packed or 1 in bias.shape[-2:] or bias.stride()[-2] == 0):
+        return "it takes no bias that is packed, or broadcast over queries or keys"
     if plan.batches * plan.heads * (plan.q_len + 4 * plan.samples // plan.batches) >= _MOST_ROWS:
-        return False
+        return "the queries are too many for TMA to address"
     # Small calls are bound by the host, where descriptors only add to the cost.
-    q_len = plan.q_len * plan.batches // plan.samples
     fills_gpu = plan.tile_count(plan.q_len, _LEAST_QUERIES) >= plan.gpu.processors
-    return plan.q_len >= _LONG_QUERIES if variant.packed else q_len >= (_LEAST_QUERIES if fills_gpu else _LONG_QUERIES)
+    least = _LEAST_QUERIES if fills_gpu and not variant.packed else _LONG_QUERIES
+    return f"it needs {least} queries to be faster" if plan.q_len < least else None
 
 
-def _backward_tile(plan: Plan) -> Any | None:
-    if plan.variant.lse:  # dq from centred keys would miss what the log-sum-exp adds
-        return None
+def _refusal_of_pass(kind: tiles.Pass, plan: Plan) -> str | None:
+    if kind == "backward":
+        # dq from centred keys would miss what the log-sum-exp adds.
+        return "it takes no gradient of the log-sum-exp" if plan.variant.lse else None
+    bias = plan.inputs.bias
+    if kind == "bias_grad" and (bias is None or bias.shape[:-2] != (*plan.batch_shape[:-1], 1, plan.heads)):
+        return "it needs a bias for each head that the last batch dimension shares"
+    # With few keys the forward is bound by latency, which the portable kernel's many programs hide better.
+    least_keys = 256 if max(plan.qk_dim, plan.v_dim) <= 32 else 384
+    if kind == "forward" and plan.k_len < least_keys:
+        return f"it needs {least_keys} keys to be faster"
+    if plan.variant.dropout and plan.v_dim > 128:
+        return "dropout's hash and such a head don't fit in a warpgroup's registers"
+    return None
+
+
+def _backward_tile(plan: Plan) -> Any:
     tile = tiles.tile_for("backward", plan.variant, ["resident"])
     if tile is not None and tile.resident:
         items = plan.samples * plan.heads
@@ -42,26 +64,12 @@ def _backward_tile(plan: Plan) -> Any | None:
     return None if plan.options.deterministic else tiles.tile_for("backward", plan.variant, [])
 
 
-def choose(kind: Pass, plan: Plan, inputs: Inputs) -> Any | None:
-    """The pass's tile, or None where the portable kernel runs."""
-    tile = _from_table(kind, plan, inputs)
-    if tile is None or inputs.bias is None:
-        return tile
-    return tiles.fitted(tile, plan.variant, inputs.bias.dtype.itemsize, plan.q_len)
-
-
-def _from_table(kind: Pass, plan: Plan, inputs: Inputs) -> Any | None:
-    if not _suits(plan, inputs):
-        return None
+def tile_of(kind: tiles.Pass, plan: Plan) -> Any:
+    """None where the table has none."""
     if kind == "backward":
-        return _backward_tile(plan)
-    if kind == "bias_grad":
-        shared_by_inner = (*plan.batch_shape[:-1], 1, plan.heads)
-        if inputs.bias is None or inputs.bias.shape[:-2] != shared_by_inner:
-            return None
-    # With few keys the forward is bound by latency, which the portable kernel's many programs hide better.
-    if kind == "forward" and plan.k_len < (256 if max(plan.qk_dim, plan.v_dim) <= 32 else 384):
-        return None
-    if plan.variant.dropout and plan.v_dim > 128:  # the hash and such a head don't fit in a warpgroup's registers
-        return None
-    return tiles.tile_for(kind, plan.variant, ["short"] * plan.short_keys)
+        tile = _backward_tile(plan)
+    else:
+        tile = tiles.tile_for(kind, plan.variant, ["short"] if plan.short_keys else [])
+    if tile is None or plan.inputs.bias is None:
+        return tile
+    return tiles.fitted(tile, plan.variant, plan.inputs.bias.dtype.itemsize, plan.q_len)

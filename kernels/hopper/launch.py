@@ -9,7 +9,7 @@ from ..arguments import ALIGNMENT, Call, Channels, Variant, View, ceil_div, next
 from ..parts.scales import Gradient
 from ..plan import Plan
 from ..portable import family as portable
-from ..portable.pre_and_post import NOTE_EXTRA, SumLayout
+from ..portable.pre_and_post import HEAD_STATS_EXTRA, SumLayout
 from ..runtime.buffers import Buffer
 from . import balance
 from .backward.kernel import hopper_backward
@@ -88,8 +88,8 @@ def _vectors(call: Call, gradient: Gradient, count: int) -> list[Any]:
     return [_descriptor(rows, (rows.shape[0],), (), (count,)) for rows in (call.softmax, gradient.delta)]
 
 
-def _work(cut: balance.Cut, stretches: int) -> Work:
-    return Work(cut.items * ALIGNMENT, cut.run * ALIGNMENT, stretches * ALIGNMENT)
+def _work(cut: balance.Cut, splits: int) -> Work:
+    return Work(cut.items * ALIGNMENT, cut.run * ALIGNMENT, splits * ALIGNMENT)
 
 
 def forward(plan: Plan, tile: ForwardTile, call: Call, out: Buffer, lse: Buffer | None) -> None:
@@ -134,24 +134,26 @@ def backward(
     gradient: Gradient,
     out: Buffer,
     grads: tuple[Buffer, ...],
-    stretches: int,
+    splits: int,
 ) -> None:
     """Fill `grads`, which are dq, dk and dv."""
     variant, tiling = _backward_settings(plan, tile, grads[0])
-    notes = plan.script.scratch.take((plan.samples, plan.heads, variant.qk.width + NOTE_EXTRA.value), torch.float32)
+    head_stats = plan.script.scratch.take(
+        (plan.samples, plan.heads, variant.qk.width + HEAD_STATS_EXTRA.value), torch.float32
+    )
     sums = None if tiling.resident or tiling.sole_tile else sum_buffers(plan, tiling.sums, grads[0])
     sum_descriptors = _sum_descriptors(plan, tiling.sums, sums) if sums else [None, None]
-    portable.prepare(plan, variant, call, gradient, out, notes, sums, tiling.sums if sums else None)
+    portable.prepare(plan, variant, call, gradient, out, head_stats, sums, tiling.sums if sums else None)
 
     operands = _operands(plan, variant, call, ROWS, KEY_TILE) + _tokens(plan, gradient.out, ROWS, variant.v, False)
     sources = (*operands, *sum_descriptors, _bias(plan, call, KEY_TILE), *_vectors(call, gradient, ROWS))
-    arguments = (call, gradient, Results(grads[0], grads[1], grads[2], notes), *sources)
+    arguments = (call, gradient, Results(grads[0], grads[1], grads[2], head_stats), *sources)
     if tile.resident:
         cut = balance.whole_heads(plan)
     else:
-        steps = 1 + plan.q_len * plan.batches / plan.samples / ROWS / stretches
-        cut = balance.best_cut(plan, plan.k_len, KEY_TILE, steps, stretches, plan.gpu.processors)
-    settings = (_work(cut, stretches), variant, tiling)
+        steps = 1 + plan.q_len * plan.batches / plan.samples / ROWS / splits
+        cut = balance.best_cut(plan, plan.k_len, KEY_TILE, steps, splits, plan.gpu.processors)
+    settings = (_work(cut, splits), variant, tiling)
     at_launch = registers(2 if tiling.wide else 3).at_launch
     plan.script.launch(hopper_backward, (cut.programs,), *arguments, *settings, num_warps=4, maxnreg=at_launch)
     if sums:
@@ -164,8 +166,8 @@ def bias_grad(plan: Plan, tile: BiasGradTile, call: Call, gradient: Gradient, gr
     )
     arguments = (call, gradient, grad_bias, *operands, *_vectors(call, gradient, KEY_TILE))
     items = plan.batches // plan.inner * plan.heads * ceil_div(plan.q_len, KEY_TILE) * ceil_div(plan.k_len, KEY_TILE)
-    stretches = 1 if plan.options.deterministic else balance.best_stretches(plan, items, plan.inner)
+    splits = 1 if plan.options.deterministic else balance.best_splits(plan, items, plan.inner)
     budget = registers(groups=2)
-    settings = (stretches * ALIGNMENT, plan.variant, _BiasGradTiling(*tile, budget.computing, budget.loading))
-    grid = (items * stretches,)
+    settings = (splits * ALIGNMENT, plan.variant, _BiasGradTiling(*tile, budget.computing, budget.loading))
+    grid = (items * splits,)
     plan.script.launch(hopper_bias_grad, grid, *arguments, *settings, num_warps=4, maxnreg=budget.at_launch)

@@ -5,8 +5,8 @@ An item is a run of tiles of one sample and head, so that finding those is paid 
 
 from typing import NamedTuple
 
-from ..arguments import Call
-from ..parts.sequences import Site, locate, read_size, runs_here
+from ..arguments import Call, read_size
+from ..parts.sequences import SeqInfo, locate, runs_here
 from .dialect import gl, gluon
 
 
@@ -15,12 +15,12 @@ class Work(NamedTuple):
 
     items: int
     run: int  # tiles to an item
-    stretches: int  # items that share a run, each for a stretch of the other side
+    splits: int  # items that share a run, each for a stretch of the other side
 
 
 class Item(NamedTuple):
-    site: Site
-    stretch: gl.tensor
+    seq: SeqInfo
+    split: gl.tensor
     first: gl.tensor  # turns, which `tile_start` maps to tiles
     last: gl.tensor
     tiles: gl.tensor  # in the whole sample
@@ -37,12 +37,12 @@ def take_item(
 ) -> Item:
     # Programs shift by one each round, or a pattern of long and short items could always meet the same ones.
     index = turn * gl.num_programs(0) + (gl.program_id(0) + turn) % gl.num_programs(0)
-    items, run, stretches = read_size(work.items), read_size(work.run), read_size(work.stretches)
-    site, start = locate(call, gl.minimum(index, items - 1) // stretches, run * TILE, OF_KEYS, V)
-    tiles = gl.cdiv(site.keys.length if OF_KEYS else site.queries.length, TILE)
+    items, run, splits = read_size(work.items), read_size(work.run), read_size(work.splits)
+    seq, start = locate(call, gl.minimum(index, items - 1) // splits, run * TILE, OF_KEYS, V)
+    tiles = gl.cdiv(seq.keys.length if OF_KEYS else seq.queries.length, TILE)
     first = start // TILE
-    last = gl.where((index < items) & runs_here(call, site, V), gl.minimum(first + run, tiles), first)
-    return Item(site, index % stretches, first, last, tiles)
+    last = gl.where((index < items) & runs_here(call, seq, V), gl.minimum(first + run, tiles), first)
+    return Item(seq, index % splits, first, last, tiles)
 
 
 @gluon.jit

@@ -1,18 +1,22 @@
-"""For each entry point, the tensors that it takes, and its buffers and launches in order."""
+"""For each entry point, the tensors that it takes, and the steps that add its buffers and launches to a script.
+
+A step before or after the attention (a norm, a gate) goes into `FORWARD_STEPS`, and its derivative into
+`BACKWARD_STEPS`. It runs once for each signature, and its launches cost a call no Python of their own.
+"""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 
 from fa_modules.core.problem import INPUT_COUNT, Inputs, Options
 
-from ..arguments import Call, View, ceil_div, view_of
+from ..arguments import View, ceil_div, view_of
 from ..cast.host import Operand, cast_operands, cast_view
-from ..parts.scales import Gradient
+from ..family import Backward, Forward, Tangent
+from ..parts.scales import Gradient, Tangents
 from ..plan import Plan
-from ..portable import family as portable
-from ..portable.tangent import Tangents
 from ..prepass.dropout_mask import fill_dropout_mask
 from ..prepass.spans import fill_spans
 from ..runtime.buffers import Buffer
@@ -32,29 +36,43 @@ def forward_results(inputs: Inputs, options: Options) -> list[tuple[tuple[int, .
     *batch, q_len, heads, _ = inputs.q.shape
     out = (*batch, q_len, heads, inputs.v.shape[-1]), options.out_dtype
     lse = (*batch, heads, q_len), torch.float32
-    return [out, ((saved_bytes(inputs, options),), torch.uint8), lse][: 2 + options.return_lse]
+    saved = (saved_bytes(inputs, options),), torch.uint8
+    return [out, saved, lse] if options.return_lse else [out, saved]
 
 
 def _prepare_forward(tensors: Tensors, options: Options) -> Tensors:
     return readable_inputs(Inputs(*tensors), reads_tokens=True)
 
 
+def _find_spans(job: Forward) -> None:
+    plan, inputs = job.plan, job.plan.inputs
+    fill_spans(plan, job.call.queries, inputs.query_mask, inputs.cu_seqlens_q, plan.q_len)
+    fill_spans(plan, job.call.keys, inputs.key_mask, inputs.cu_seqlens_k, plan.k_len)
+
+
+def _cast_inputs(job: Forward) -> None:
+    plan, inputs, call = job.plan, job.plan.inputs, job.call
+    if plan.variant.scaled:
+        # Centring k shifts each row's scores by a constant, which only a softcap or the log-sum-exp can see.
+        k = Operand(inputs.k, call.k, of_keys=True, centred=not (plan.variant.softcap or plan.variant.lse))
+        q, v = Operand(inputs.q, call.q, of_keys=False), Operand(inputs.v, call.v, of_keys=True)
+        cast_operands(plan, call, (q, k, v), decide=plan.variant.auto)
+
+
+FORWARD_STEPS = (_find_spans, _cast_inputs, partial(families.attend, "forward"))
+
+
 def _write_forward(script: Script, options: Options) -> None:
     inputs, _ = _apart(script.given)
     plan = Plan(script, inputs, options)
     out, saved, *lse = (script.result(*result) for result in forward_results(inputs, options))
-    call = bind(plan, inputs, saved)
-    fill_spans(plan, call.queries, inputs.query_mask, inputs.cu_seqlens_q, plan.q_len)
-    fill_spans(plan, call.keys, inputs.key_mask, inputs.cu_seqlens_k, plan.k_len)
-    if plan.variant.scaled:
-        # Centring k shifts each row's scores by a constant, which only a softcap or the log-sum-exp can see.
-        centred = not (options.softcap or options.return_lse)
-        q, k = Operand(inputs.q, call.q, False), Operand(inputs.k, call.k, True, centred)
-        cast_operands(plan, call, (q, k, Operand(inputs.v, call.v, True)), decide=plan.variant.gated)
-    families.forward(plan, inputs, call, out, lse[0] if lse else None)
+    job = Forward(plan, bind(plan, saved), out, lse[0] if lse else None)
+    for step in FORWARD_STEPS:
+        step(job)
 
 
-def _foresee_backward(tensors: Tensors, forward: Script, options: Options) -> Script | None:
+def _likely_backward(tensors: Tensors, forward: Script, options: Options) -> Script | None:
+    """The backward that this forward will probably get, so that the kernels of both compile at once."""
     inputs = Inputs(*tensors)
     if not any(x is not None and x.requires_grad for x in inputs[:4]):
         return None
@@ -64,7 +82,7 @@ def _foresee_backward(tensors: Tensors, forward: Script, options: Options) -> Sc
     grad_bias = None
     if inputs.bias is not None and inputs.bias.requires_grad:
         grad_bias = Buffer(0, tuple(inputs.bias.shape), torch.float32)
-    grad_lse = lse[0] if lse else None  # it serves for its own peak too, of which only the dtype counts
+    grad_lse = lse[0] if lse else None  # also stands in for `lse_absmax`, of which only the dtype counts
     script = Script(forward.device, (*inputs, out, saved, grad_out, grad_lse, grad_lse, grad_bias))
     _write_backward(script, options)
     return script
@@ -78,45 +96,66 @@ def _prepare_derivative(tensors: Tensors, options: Options, operands: int) -> Te
     return *readable_inputs(inputs, reads_tokens=native), as_written(out), as_written(saved), *tokens, *rest[operands:]
 
 
-def _operand_views(plan: Plan, inputs: Inputs, call: Call, *sides: tuple[Any, bool]) -> list[View]:
-    """Bring gradients or tangents into the form that q, k and v have. Each comes with whether it belongs to keys."""
+def _view_for(plan: Plan, tokens: Buffer) -> View:
+    """Where kernels read a gradient or tangent: in place if q, k and v are, else in a buffer for its cast."""
     if not plan.variant.scaled:
-        return [view_of(x) for x, _ in sides]
-    casts = [cast_view(plan, *new_cast(plan.script.scratch, x, inputs, plan.options)) for x, _ in sides]
-    cast_operands(plan, call, [Operand(x, cast, of_keys) for (x, of_keys), cast in zip(sides, casts, strict=True)])
-    return casts
+        return view_of(tokens)
+    return cast_view(plan, *new_cast(plan.script.scratch, tokens, plan.inputs, plan.options))
 
 
 def _prepare_backward(tensors: Tensors, options: Options) -> Tensors:
     return _prepare_derivative(tensors, options, operands=1)
 
 
+def _cast_grad_out(job: Backward) -> None:
+    if job.plan.variant.scaled:
+        cast_operands(job.plan, job.call, [Operand(job.grad_out, job.gradient.out, of_keys=False)])
+
+
+def _differentiate_bias(job: Backward) -> None:
+    if job.grad_bias is not None:
+        families.attend("bias_grad", job)
+
+
+BACKWARD_STEPS = (_cast_grad_out, partial(families.attend, "backward"), _differentiate_bias)
+
+
+def _key_grad(plan: Plan, like: Any, splits: int) -> Buffer:
+    """See `Backward.grads`."""
+    if splits == 1 and plan.heads == plan.kv_heads:
+        return plan.script.result(like.shape, like.dtype)
+    shape = (splits, *like.shape[:-1], plan.heads // plan.kv_heads, like.shape[-1])
+    return plan.script.result(shape, torch.float32)
+
+
 def _write_backward(script: Script, options: Options) -> None:
-    inputs, (out, saved, grad_out, grad_lse, lse_peak, grad_bias) = _apart(script.given)
+    inputs, (out, saved, grad_out, grad_lse, lse_absmax, grad_bias) = _apart(script.given)
     plan = Plan(script, inputs, options)
-    call = bind(plan, inputs, saved)
-    (view,) = _operand_views(plan, inputs, call, (grad_out, False))
-    gradient = Gradient(view, grad_lse, lse_peak, new_rows(script.scratch, inputs, planes=1))
-    families.backward(plan, inputs, call, gradient, out)
-    if grad_bias is not None:
-        families.bias_grad(plan, inputs, call, gradient, grad_bias)
+    gradient = Gradient(_view_for(plan, grad_out), grad_lse, lse_absmax, new_rows(script.scratch, inputs, planes=1))
+    splits = families.first_taker("backward", plan).query_splits(plan)
+    grad_q = script.result(inputs.q.shape, inputs.q.dtype)
+    grads = grad_q, _key_grad(plan, inputs.k, splits), _key_grad(plan, inputs.v, splits)
+    job = Backward(plan, bind(plan, saved), out, grad_out, gradient, grads, splits, grad_bias)
+    for step in BACKWARD_STEPS:
+        step(job)
 
 
 def _prepare_tangent(tensors: Tensors, options: Options) -> Tensors:
-    *others, bias_dot, bias_peak = _prepare_derivative(tensors, options, operands=3)
-    return *others, readable(bias_dot, tokens=False), bias_peak
+    *others, bias_dot, bias_absmax = _prepare_derivative(tensors, options, operands=3)
+    return *others, readable(bias_dot, tokens=False), bias_absmax
 
 
 def _write_tangent(script: Script, options: Options) -> None:
-    inputs, (out, saved, q_dot, k_dot, v_dot, bias_dot, bias_peak) = _apart(script.given)
+    inputs, (out, saved, q_dot, k_dot, v_dot, bias_dot, bias_absmax) = _apart(script.given)
     plan = Plan(script, inputs, options)
-    call = bind(plan, inputs, saved)
-    q, k, v = _operand_views(plan, inputs, call, (q_dot, False), (k_dot, True), (v_dot, True))
-    tangents = Tangents(q, k, v, None if bias_dot is None else view_of(bias_dot, tokens=False), bias_peak)
+    call = bind(plan, saved)
+    q, k, v = (_view_for(plan, x) for x in (q_dot, k_dot, v_dot))
+    if plan.variant.scaled:
+        cast_operands(plan, call, [Operand(q_dot, q, False), Operand(k_dot, k, True), Operand(v_dot, v, True)])
+    tangents = Tangents(q, k, v, None if bias_dot is None else view_of(bias_dot, tokens=False), bias_absmax)
     out_dot = script.result(out.shape, out.dtype)
     lse_dot = script.result((*plan.batch_shape, plan.heads, plan.q_len), torch.float32)
-    for variant in plan.variants:
-        portable.tangent(plan, variant, call, tangents, out, out_dot, lse_dot)
+    families.attend("tangent", Tangent(plan, call, out, tangents, out_dot, lse_dot))
 
 
 def _write_dropout_mask(script: Script, settings: tuple[Options, int, int]) -> None:
@@ -124,7 +163,7 @@ def _write_dropout_mask(script: Script, settings: tuple[Options, int, int]) -> N
     fill_dropout_mask(Plan(script, inputs, options), inputs.seed, first_row, row_count)
 
 
-FORWARD = Routine(_prepare_forward, _write_forward, _foresee_backward)
+FORWARD = Routine(_prepare_forward, _write_forward, _likely_backward)
 BACKWARD = Routine(_prepare_backward, _write_backward)
 TANGENT = Routine(_prepare_tangent, _write_tangent)
 DROPOUT_MASK = Routine(lambda tensors, _: tensors, _write_dropout_mask)

@@ -1,118 +1,79 @@
-"""Each pass of a call, on the kernel family that suits it."""
+"""The kernel families, fastest first. Each pass of a call goes to the first that takes it."""
 
-import functools
-import importlib
 import warnings
-from types import ModuleType
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
-from fa_modules.core.problem import Inputs
+from ..arguments import Variant
+from ..family import Family, Pass
+from ..hopper.family import HOPPER
+from ..plan import Plan
+from ..portable.family import PORTABLE
+from ..wide.family import WIDE
 
-from ..arguments import Call
-from ..hopper.balance import best_stretches
-from ..hopper.choice import choose
-from ..hopper.tiles import KEY_TILE, ROWS, Pass, smaller
-from ..parts.scales import Gradient
-from ..plan import SPARE_SEGMENTS, Plan
-from ..portable import family as portable
-from ..runtime.buffers import Buffer
-from ..wide import family as wide
+FAMILIES = (HOPPER, WIDE, PORTABLE)
 
-_LEAST_STRETCH = 512  # queries; below this, filling the pipeline costs more than the split gains
-_failed: set[tuple[Any, ...]] = set()  # passes, variants and tiles that this Triton could not build
+_unbuildable: set[tuple[str, Pass, Variant]] = set()  # by this Triton
 
 
-def hopper_tile(kind: Pass, plan: Plan, inputs: Inputs) -> Any | None:
-    """The tile with which the pass runs on the Hopper kernels, or None if it doesn't."""
-    tile = choose(kind, plan, inputs)
-    return None if (kind, plan.variant, tile) in _failed else tile
+def refusal(family: Family, kind: Pass, plan: Plan, variant: Variant) -> str | None:
+    """Why `family` doesn't run this pass, or None if it does."""
+    if kind not in family.passes:
+        return "it has no kernel for this pass"
+    if (family.name, kind, variant) in _unbuildable:
+        return f"Triton {triton.__version__} can't build its kernel"
+    if reason := family.refusal(kind, plan, variant):
+        return reason
+    if unknown := [name for name in plan.features if name not in family.accepts]:
+        return f"it doesn't implement {', '.join(unknown)}"
+    return None
 
 
-def _on_hopper(kind: Pass, plan: Plan, inputs: Inputs, *arguments: Any) -> bool:
-    """Launch the pass for `plan.variant` on the Hopper kernels, if they take it."""
-    chosen = tile = hopper_tile(kind, plan, inputs)
-    while tile is not None:
-        try:
-            with plan.script.all_or_nothing():
-                getattr(_hopper_launchers(), kind)(plan, tile, *arguments)
-            return True
-        except OutOfResources:
-            tile = smaller(tile)
-        except (torch.OutOfMemoryError, torch.AcceleratorError):
+def first_taker(kind: Pass, plan: Plan) -> Family:
+    """Under "auto" this is the family of the fp16 heads; the hi + lo ones may go to a later one."""
+    for family in FAMILIES:
+        if refusal(family, kind, plan, plan.variant) is None:
+            return family
+    raise _all_refuse(kind, plan, plan.variant)
+
+
+def attend(kind: Pass, job: Any) -> None:
+    """Add the launches of one pass to the script. `job` is its `Forward`, `Backward` or `Tangent`."""
+    waiting = list(job.plan.variants)
+    for family in FAMILIES:
+        taken = [variant for variant in waiting if refusal(family, kind, job.plan, variant) is None]
+        if taken and _builds(family, kind, job, taken):
+            waiting = [variant for variant in waiting if variant not in taken]
+    if waiting:
+        raise _all_refuse(kind, job.plan, waiting[0])
+
+
+def _builds(family: Family, kind: Pass, job: Any, variants: Sequence[Variant]) -> bool:
+    """Add the family's launches. If its kernels don't fit or don't compile, add none, and let the next one try."""
+    try:
+        with job.plan.script.all_or_nothing():
+            family.passes[kind](job, variants)
+    except Exception as error:  # Gluon is experimental, and a new Triton may break it in any way
+        if family is FAMILIES[-1] or isinstance(error, (torch.OutOfMemoryError, torch.AcceleratorError)):
             raise
-        except Exception as error:  # Gluon is experimental, and a new Triton may break it in any way
-            _warn_of_first_failure(error)
-            _failed.add((kind, plan.variant, chosen))
-            break
-    return False
+        if not isinstance(error, OutOfResources):
+            _warn_of_first_failure(family, error)
+            _unbuildable.update((family.name, kind, variant) for variant in variants)
+        return False
+    return True
 
 
-def _warn_of_first_failure(error: Exception) -> None:
-    if not _failed:
+def _warn_of_first_failure(family: Family, error: Exception) -> None:
+    if not _unbuildable:
         cause = f"{type(error).__name__}: {str(error).strip()[-200:]}"
-        message = f"A Hopper kernel can't be built by Triton {triton.__version__}, so a portable one runs ({cause})"
+        message = f"Triton {triton.__version__} can't build a {family.name} kernel, so a slower one runs ({cause})"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-@functools.cache
-def _hopper_launchers() -> ModuleType:
-    return importlib.import_module("..hopper.launch", __package__)
-
-
-def forward(plan: Plan, inputs: Inputs, call: Call, out: Buffer, lse: Buffer | None) -> None:
-    done = _on_hopper("forward", plan, inputs, call, out, lse)
-    for variant in plan.variants[done:]:
-        portable.forward(plan, variant, call, out, lse)
-
-
-def _query_stretches(plan: Plan, inputs: Inputs) -> int:
-    """Short keys make too few tiles to fill the GPU, so their gradients are summed over stretches of the queries."""
-    if not plan.short_keys or wide.serves(plan):
-        return 1
-    queries = plan.q_len * plan.batches // plan.samples
-    most = max(1, queries // _LEAST_STRETCH)
-    tile = hopper_tile("backward", plan, inputs)
-    if tile is None:
-        return max(1, min(8 * plan.gpu.processors // plan.tile_count(plan.k_len, 64), most))
-    if tile.resident:
-        return 1
-    if plan.variant.key_mask or plan.variant.packed:  # padding may leave each head no more than its first tile
-        items = plan.heads * (plan.samples - SPARE_SEGMENTS * plan.variant.packed)
-    else:
-        items = plan.tile_count(plan.k_len, KEY_TILE)
-    return best_stretches(plan, items, queries // ROWS, most)
-
-
-def _key_grad(plan: Plan, like: Any, stretches: int) -> Buffer:
-    if stretches == 1 and plan.heads == plan.kv_heads:
-        return plan.script.result(like.shape, like.dtype)
-    shape = (stretches, *like.shape[:-1], plan.heads // plan.kv_heads, like.shape[-1])
-    return plan.script.result(shape, torch.float32)
-
-
-def backward(plan: Plan, inputs: Inputs, call: Call, gradient: Gradient, out: Buffer) -> None:
-    """The results are dq, dk and dv. Also fills `gradient.delta`.
-
-    Where dk and dv have yet to be summed, they are fp32 `[stretches, *batch, k_len, kv_heads, group, dim]`.
-    """
-    stretches = _query_stretches(plan, inputs)
-    grad_q = plan.script.result(inputs.q.shape, inputs.q.dtype)
-    grad_k, grad_v = _key_grad(plan, inputs.k, stretches), _key_grad(plan, inputs.v, stretches)
-    if wide.serves(plan):
-        wide.backward(plan, call, gradient, out, (grad_q, grad_k, grad_v))
-        return
-    done = _on_hopper("backward", plan, inputs, call, gradient, out, (grad_q, grad_k, grad_v), stretches)
-    for variant in plan.variants[done:]:
-        portable.query_grad(plan, variant, call, gradient, out, grad_q)
-        portable.key_grad(plan, variant, call, gradient, grad_k, grad_v, stretches)
-
-
-def bias_grad(plan: Plan, inputs: Inputs, call: Call, gradient: Gradient, grad_bias: Buffer) -> None:
-    """Adds to `grad_bias`, which is fp32."""
-    done = _on_hopper("bias_grad", plan, inputs, call, gradient, grad_bias)
-    for variant in plan.variants[done:]:
-        portable.bias_grad(plan, variant, call, gradient, grad_bias)
+def _all_refuse(kind: Pass, plan: Plan, variant: Variant) -> Exception:
+    reasons = "; ".join(f"{family.name}: {refusal(family, kind, plan, variant)}" for family in FAMILIES)
+    return NotImplementedError(f"no kernel family takes the {kind} pass of this call ({reasons})")

@@ -1,4 +1,4 @@
-"""What PyTorch's own operations make of the forward's saved state."""
+"""Reads the forward's saved state with PyTorch operations, for the rarer paths that have no kernel."""
 
 import torch
 from torch import Tensor
@@ -40,7 +40,7 @@ def largest_finite(x: Tensor, dim: int | tuple[int, ...]) -> Tensor:
 
 
 def lse_gradient(inputs: Inputs, options: Options, saved: Tensor, grad_lse: Tensor | None) -> tuple[Tensor, Tensor]:
-    """`Gradient.lse` and `Gradient.lse_peak`."""
+    """`Gradient.lse` and `Gradient.lse_absmax`."""
     q_len, heads, _ = inputs.q.shape[-3:]
     parts = _parts(inputs, options, saved)
     segments = None if inputs.cu_seqlens_q is None else _segment_of_tokens(parts.queries, q_len)
@@ -49,21 +49,21 @@ def lse_gradient(inputs: Inputs, options: Options, saved: Tensor, grad_lse: Tens
         lse.copy_(grad_lse.reshape(lse.shape)).masked_fill_(~_live_rows(inputs, parts, segments), 0.0)
     if segments is None:
         return lse, largest_finite(lse, -1)
-    peaks = lse.new_zeros((sample_count(inputs), heads))
-    return lse, peaks.scatter_reduce_(0, segments[:, None].expand(-1, heads), largest_finite(lse, 0).T, "amax")
+    largest = lse.new_zeros((sample_count(inputs), heads))
+    return lse, largest.scatter_reduce_(0, segments[:, None].expand(-1, heads), largest_finite(lse, 0).T, "amax")
 
 
-def _split_heads(parts: Saved, options: Options, heads: int) -> Tensor:
-    samples, kv_heads, _ = parts.casts[1].units.shape
-    if parts.split is None:
+def _hi_lo_heads(parts: Saved, options: Options, heads: int) -> Tensor:
+    samples, kv_heads, _ = parts.casts[1].scales.shape
+    if parts.hi_lo is None:
         return torch.full((samples, heads), options.arithmetic == "fp32", device=parts.softmax.device)
-    return (parts.split[1:].view(samples, kv_heads) != 0).repeat_interleave(heads // kv_heads, dim=1)
+    return (parts.hi_lo[1:].view(samples, kv_heads) != 0).repeat_interleave(heads // kv_heads, dim=1)
 
 
-def split_heads(inputs: Inputs, options: Options, saved: Tensor) -> Tensor:
+def hi_lo_heads(inputs: Inputs, options: Options, saved: Tensor) -> Tensor:
     """Which heads of a cast call ran as hi + lo, as bool `[samples, heads]`."""
-    split = _split_heads(_parts(inputs, options, saved), options, inputs.q.shape[-2])
-    return split if inputs.cu_seqlens_q is None else split[1:-1]
+    hi_lo = _hi_lo_heads(_parts(inputs, options, saved), options, inputs.q.shape[-2])
+    return hi_lo if inputs.cu_seqlens_q is None else hi_lo[1:-1]
 
 
 def cast_inputs(inputs: Inputs, options: Options, saved: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -72,14 +72,14 @@ def cast_inputs(inputs: Inputs, options: Options, saved: Tensor) -> tuple[Tensor
 
     def uncast(cast: Cast, like: Tensor, spans: Spans) -> Tensor:
         length, heads, dim = like.shape[-3:]
-        unit, split = cast.units[..., 0, None, None], _split_heads(parts, options, heads)[..., None, None]
+        scale, hi_lo = cast.scales[..., 0, None, None], _hi_lo_heads(parts, options, heads)[..., None, None]
         if inputs.cu_seqlens_q is not None:
             segments = _segment_of_tokens(spans, length)
-            unit, split = (x[segments].permute(2, 1, 0, 3) for x in (unit, split))
+            scale, hi_lo = (x[segments].permute(2, 1, 0, 3) for x in (scale, hi_lo))
         values = cast.data[0].float()
         if len(cast.data) == 2:
-            values = values + torch.where(split, cast.data[1], 0)
-        return (values * unit)[..., :dim].transpose(1, 2).reshape(*like.shape[:-3], length, heads, dim)
+            values = values + torch.where(hi_lo, cast.data[1], 0)
+        return (values * scale)[..., :dim].transpose(1, 2).reshape(*like.shape[:-3], length, heads, dim)
 
     q, k, v = map(uncast, parts.casts, inputs[:3], (parts.queries, parts.keys, parts.keys))
     return q, k, v

@@ -17,7 +17,7 @@ from ..runtime.buffers import Arena
 
 class Cast(NamedTuple):
     data: Any  # [parts, batches, heads, length, dim rounded up to 8]
-    units: Any  # see `View.units`
+    scales: Any  # see `View.scales`
 
 
 class Saved(NamedTuple):
@@ -28,7 +28,7 @@ class Saved(NamedTuple):
     keys: Spans
     casts: tuple[Cast, ...]  # of q, k and v; none under "native"
     residual: Any
-    split: Any
+    hi_lo: Any
 
 
 def new_cast(arena: Arena, like: Any, inputs: Inputs, options: Options) -> Cast:
@@ -61,12 +61,12 @@ def lay_out(arena: Arena, inputs: Inputs, options: Options) -> Saved:
     queries = _new_spans(arena, inputs, inputs.query_mask, q.shape[-3])
     keys = _new_spans(arena, inputs, inputs.key_mask, k.shape[-3])
     casts = () if options.arithmetic == "native" else tuple(new_cast(arena, x, inputs, options) for x in (q, k, v))
-    residual = split = None
+    residual = hi_lo = None
     if options.out_dtype != torch.float32:
         residual = arena.take((*q.shape[:-1], v.shape[-1]), torch.int8)
     if options.arithmetic == "auto":
-        split = arena.take((1 + sample_count(inputs) * k.shape[-2],), torch.int32)
-    return Saved(softmax, queries, keys, casts, residual, split)
+        hi_lo = arena.take((1 + sample_count(inputs) * k.shape[-2],), torch.int32)
+    return Saved(softmax, queries, keys, casts, residual, hi_lo)
 
 
 def saved_bytes(inputs: Inputs, options: Options) -> int:
@@ -75,8 +75,9 @@ def saved_bytes(inputs: Inputs, options: Options) -> int:
     return arena.size
 
 
-def bind(plan: Plan, inputs: Any, saved: Any) -> Call:
+def bind(plan: Plan, saved: Any) -> Call:
     """Gather a call's buffers into the record that kernels take."""
+    inputs: Any = plan.inputs
     options = plan.options
     parts = lay_out(Arena(saved.base), inputs, options)
     q, k, v = [cast_view(plan, *cast) for cast in parts.casts] or [view_of(x) for x in inputs[:3]]
@@ -90,7 +91,7 @@ def bind(plan: Plan, inputs: Any, saved: Any) -> Call:
         parts.queries,
         parts.keys,
         inputs.seed if plan.variant.dropout else None,
-        parts.split,
+        parts.hi_lo,
         parts.softmax,
         parts.residual,
         plan.sizes,

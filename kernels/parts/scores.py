@@ -1,15 +1,16 @@
 """From the products q.k to softmax weights, the same way in every pass.
 
-`rows` and `columns` are query and key positions, shaped to broadcast to the tile, whichever way it is turned.
+`rows` and `columns` are query and key positions, shaped to broadcast to the tile, which may be transposed.
 """
 
 import triton
 import triton.language as tl
 
 from ..arguments import Call, View
+from .mask_rules import allows
 from .operands import matrix_at, row_stride
 from .scales import LOG2_E
-from .sequences import Site
+from .sequences import SeqInfo
 
 
 @triton.jit
@@ -21,87 +22,88 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_pairs(view: View, site: Site, rows: tl.tensor, columns: tl.tensor, EXTENT: tl.constexpr) -> tl.tensor:
+def load_pairs(view: View, seq: SeqInfo, rows: tl.tensor, columns: tl.tensor, EXTENT: tl.constexpr) -> tl.tensor:
     """A tile of a bias or mask, or only a row or column of it where it is broadcast."""
     step: tl.constexpr = 128 // view.data.dtype.element_ty.primitive_bitwidth
-    pointers = matrix_at(view, site, site.head)
+    pointers = matrix_at(view, seq, seq.head)
     inside = tl.cast(True, tl.int1)
     if EXTENT.by_query:
-        rows += site.queries.origin
+        rows += seq.queries.origin
         pointers += rows.to(tl.int64) * row_stride(view)
-        inside &= rows < site.sizes.q_len
+        inside &= rows < seq.sizes.q_len
     if EXTENT.by_key:
-        columns += site.keys.origin
+        columns += seq.keys.origin
         pointers += columns
-        inside &= columns < (site.sizes.k_len + (step - 1)) // step * step  # whole 16-byte loads
+        inside &= columns < (seq.sizes.k_len + (step - 1)) // step * step  # whole 16-byte loads
     return tl.load(pointers, mask=inside, other=0)
 
 
 @triton.jit
-def logit_rate(unit: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """Takes a difference of logits to a power of two. Products that nothing is added to stay unscaled until then."""
-    return tl.cast(LOG2_E, tl.float32) if V.bias.present or V.alibi or V.softcap else unit * LOG2_E
+def log2_scale(scale: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """The factor on `logits - row_max` inside exp2. It includes `scale`, unless `to_logits` had to apply that."""
+    return tl.cast(LOG2_E, tl.float32) if V.bias.present or V.alibi or V.softcap else scale * LOG2_E
 
 
 @triton.jit
-def load_bias(view: View, site: Site, rows: tl.tensor, columns: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    return load_pairs(view, site, rows, columns, V.bias).to(tl.float32) if V.bias.present else tl.cast(0.0, tl.float32)
+def load_bias(view: View, seq: SeqInfo, rows: tl.tensor, columns: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    return load_pairs(view, seq, rows, columns, V.bias).to(tl.float32) if V.bias.present else tl.cast(0.0, tl.float32)
 
 
 @triton.jit
 def to_logits(
     products: tl.tensor,
-    unit: tl.tensor,
+    scale: tl.tensor,
     bias: tl.tensor,
     call: Call,
-    site: Site,
+    seq: SeqInfo,
     rows: tl.tensor,
     columns: tl.tensor,
     V: tl.constexpr,
 ) -> tl.tuple:
-    """Scale, softcap, bias and dense mask. Also gives the softcap's derivative.
+    """Apply the scale, softcap, bias and dense mask to q.k. Also gives the softcap's derivative.
+
+    With nothing to add or cap, the products stay unscaled, and `log2_scale` applies the scale later at no cost.
 
     Each rounding is spelled out as an fma: the passes must agree to the bit, or huge scores would overflow in one.
     """
     logits = products
     cap_slope = tl.cast(1.0, tl.float32)
     if V.softcap:
-        logits = tanh(products * (unit / call.softcap))
+        logits = tanh(products * (scale / call.softcap))
         cap_slope = tl.fma(-logits, logits, 1.0)
-        unit = tl.cast(call.softcap, tl.float32)
+        scale = tl.cast(call.softcap, tl.float32)
     if V.bias.present or V.alibi or V.softcap:
-        logits = tl.fma(logits, unit, bias)
+        logits = tl.fma(logits, scale, bias)
     if V.alibi:
-        slope = tl.load(call.slopes + site.sample * site.sizes.heads + site.head)
-        logits = tl.fma(tl.abs(rows + site.diagonal - columns).to(tl.float32), -slope, logits)
+        slope = tl.load(call.slopes + seq.sample * seq.sizes.heads + seq.head)
+        logits = tl.fma(tl.abs(rows + seq.diagonal - columns).to(tl.float32), -slope, logits)
     if V.mask.present:
-        logits = tl.where(load_pairs(call.mask, site, rows, columns, V.mask) != 0, logits, float("-inf"))
+        logits = tl.where(load_pairs(call.mask, seq, rows, columns, V.mask) != 0, logits, float("-inf"))
     return logits, cap_slope
 
 
 @triton.jit
-def in_window(seen: tl.tensor, site: Site, rows: tl.tensor, columns: tl.tensor, V: tl.constexpr) -> tl.tensor:
+def in_window(seen: tl.tensor, seq: SeqInfo, rows: tl.tensor, columns: tl.tensor, V: tl.constexpr) -> tl.tensor:
     if V.window:
-        facing = rows + site.diagonal
-        seen = seen & (columns >= facing - site.sizes.window_left) & (columns <= facing + site.sizes.window_right)
+        seen = seen & allows(seq.sizes.rules, seq.diagonal, rows, columns)
     return seen
 
 
 @triton.jit
 def hide(
-    logits: tl.tensor, seen: tl.tensor, site: Site, rows: tl.tensor, columns: tl.tensor, V: tl.constexpr
+    logits: tl.tensor, seen: tl.tensor, seq: SeqInfo, rows: tl.tensor, columns: tl.tensor, V: tl.constexpr
 ) -> tl.tensor:
-    """Hide what padding (`seen` is false) or the window hides."""
-    return tl.where(in_window(seen, site, rows, columns, V), logits, float("-inf"))
+    """-inf where padding (`seen` is false) or a mask rule hides the pair."""
+    return tl.where(in_window(seen, seq, rows, columns, V), logits, float("-inf"))
 
 
 @triton.jit
-def weigh(logits: tl.tensor, peak: tl.tensor, rate: tl.tensor, log_weight: tl.tensor) -> tl.tensor:
-    """Subtracting the peak before scaling is exact for the largest logit, however large."""
-    return tl.exp2(tl.fma(logits - peak, rate, log_weight))
+def weigh(logits: tl.tensor, row_max: tl.tensor, scale_log2: tl.tensor, log_weight: tl.tensor) -> tl.tensor:
+    """Softmax weights. Subtracting the row maximum before scaling is exact for the largest logit, however large."""
+    return tl.exp2(tl.fma(logits - row_max, scale_log2, log_weight))
 
 
 @triton.jit
-def finite_peak(peak: tl.tensor) -> tl.tensor:
+def finite_max(row_max: tl.tensor) -> tl.tensor:
     """A row that has seen nothing yet subtracts 0, since -inf - -inf is NaN."""
-    return tl.where(peak == float("-inf"), 0.0, peak)
+    return tl.where(row_max == float("-inf"), 0.0, row_max)

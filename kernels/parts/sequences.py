@@ -1,13 +1,13 @@
-"""Where a program works: its sample and head, the tokens that count there, and the tiles worth a visit."""
+"""Which sample and head a program works on, which of its tokens are padding, and which tiles it has to visit."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from ..arguments import ALIGNMENT, Call, Sizes, Spans
+from ..arguments import Call, Sizes, Spans, read_size
+from .mask_rules import reach, read_rules
 
-SIZE_SHIFT = tl.constexpr(ALIGNMENT.bit_length() - 1)
 SPAN_FIELDS = tl.constexpr(7)
 
 
@@ -17,20 +17,20 @@ class Span(NamedTuple):
     origin: tl.tensor
     length: tl.tensor
     first: tl.tensor
-    gap_start: tl.tensor  # the first hole, or `end` twice where there is none
+    gap_start: tl.tensor  # the first run of padding inside the span; both are `end` where there is none
     gap_end: tl.tensor
     end: tl.tensor
     validity: tl.tensor  # 1, or NaN if the mask or the offsets held a wrong value
     keep_offset: tl.tensor  # of this sample in `Spans.keep`
 
 
-class Site(NamedTuple):
-    """One head of one sample."""
+class SeqInfo(NamedTuple):
+    """One head of one sample (or packed segment): where its tensors lie, and the spans of its queries and keys."""
 
     sizes: Sizes
     sample: tl.tensor
     batch: tl.tensor  # the sample, or 0 when packed
-    outer: tl.tensor
+    outer: tl.tensor  # `batch` as an index into the two batch dimensions
     inner: tl.tensor
     head: tl.tensor
     kv_head: tl.tensor
@@ -40,20 +40,15 @@ class Site(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """The tiles of one side that a tile of the other side can see."""
+    """The loop of a tile of queries over the tiles of keys that it can see, or of a tile of keys over the queries."""
 
     first: tl.tensor  # in tiles, like the next three
     count: tl.tensor
-    skip_from: tl.tensor
+    skip_from: tl.tensor  # `skip` tiles from here on lie wholly in a gap of padding, and are not counted
     skip: tl.tensor
-    solid_start: tl.tensor  # tokens in [solid_start, solid_end) are seen by all, unless there are holes
+    solid_start: tl.tensor  # every token of the tile sees all of [solid_start, solid_end), unless `has_holes`
     solid_end: tl.tensor
-    has_holes: tl.tensor
-
-
-@triton.jit
-def read_size(size: tl.tensor) -> tl.tensor:
-    return (size >> SIZE_SHIFT).to(tl.int32)
+    has_holes: tl.tensor  # whether the other side has padding between its visible tokens
 
 
 @triton.jit
@@ -65,9 +60,7 @@ def read_sizes(sizes: Sizes) -> Sizes:
         read_size(sizes.group),
         read_size(sizes.q_len),
         read_size(sizes.k_len),
-        read_size(sizes.window_left),
-        read_size(sizes.window_right),
-        read_size(sizes.bottom_right),
+        read_rules(sizes.rules),
     )
 
 
@@ -88,22 +81,22 @@ def read_span(spans: Spans, sample: tl.tensor, length: tl.tensor, MASKED: tl.con
 
 
 @triton.jit
-def site_of(call: Call, sizes: Sizes, sample: tl.tensor, head: tl.tensor, V: tl.constexpr) -> Site:
+def seq_info(call: Call, sizes: Sizes, sample: tl.tensor, head: tl.tensor, V: tl.constexpr) -> SeqInfo:
     batch = tl.cast(0, tl.int32) if V.packed else sample
     queries = read_span(call.queries, sample, sizes.q_len, V.query_mask, V.packed)
     keys = read_span(call.keys, sample, sizes.k_len, V.key_mask, V.packed)
-    diagonal = (keys.length - queries.length) * sizes.bottom_right
+    diagonal = (keys.length - queries.length) * sizes.rules.bottom_right
     outer, inner = batch // sizes.inner, batch % sizes.inner
-    return Site(sizes, sample, batch, outer, inner, head, head // sizes.group, queries, keys, diagonal)
+    return SeqInfo(sizes, sample, batch, outer, inner, head, head // sizes.group, queries, keys, diagonal)
 
 
 @triton.jit
-def later_site(call: Call, anchor: Site, sample: tl.tensor, V: tl.constexpr) -> Site:
-    """A later sample with the anchor's outer index and head, found without the divisions of `site_of`."""
-    site = site_of(call, anchor.sizes, sample, anchor.head, V)
-    outer, inner = anchor.outer, anchor.inner + site.batch - anchor.batch
+def later_seq(call: Call, anchor: SeqInfo, sample: tl.tensor, V: tl.constexpr) -> SeqInfo:
+    """A later sample with the anchor's outer index and head, found without the divisions of `seq_info`."""
+    seq = seq_info(call, anchor.sizes, sample, anchor.head, V)
+    outer, inner = anchor.outer, anchor.inner + seq.batch - anchor.batch
     head, kv_head = anchor.head, anchor.kv_head
-    return Site(site.sizes, sample, site.batch, outer, inner, head, kv_head, site.queries, site.keys, site.diagonal)
+    return SeqInfo(seq.sizes, sample, seq.batch, outer, inner, head, kv_head, seq.queries, seq.keys, seq.diagonal)
 
 
 @triton.jit
@@ -120,26 +113,26 @@ def last_segment(spans: Spans, count: tl.tensor, limit: tl.tensor, tile: tl.tens
 
 
 @triton.jit
-def tile_slots(sizes: Sizes, length: tl.tensor, tile: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """Tiles to a head. Packed segments share theirs, with one to spare each, so that no longest length is needed."""
+def tiles_per_head(sizes: Sizes, length: tl.tensor, tile: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """Packed segments count theirs together, plus one each for a ragged end, so no longest length is needed."""
     return length // tile + sizes.samples if V.packed else (length + (tile - 1)) // tile
 
 
 @triton.jit
 def locate(call: Call, index: tl.tensor, tile: tl.tensor, OF_KEYS: tl.constexpr, V: tl.constexpr) -> tl.tuple:
-    """The site and first position of a tile, numbered by sample, then head, then position."""
+    """The `SeqInfo` and first position of tile `index`. Tiles are numbered by sample, then head, then position."""
     sizes = read_sizes(call.sizes)
-    slots = tile_slots(sizes, sizes.k_len if OF_KEYS else sizes.q_len, tile, V)
+    tiles = tiles_per_head(sizes, sizes.k_len if OF_KEYS else sizes.q_len, tile, V)
     # Under a causal mask the first keys and the last queries have the most work, so they start first.
-    slot = index % slots if OF_KEYS else slots - 1 - index % slots
-    head = index // slots % sizes.heads
+    place = index % tiles if OF_KEYS else tiles - 1 - index % tiles
+    head = index // tiles % sizes.heads
     if V.packed:
-        segment = last_segment(call.keys if OF_KEYS else call.queries, sizes.samples, slot, tile, 1)
-        site = site_of(call, sizes, segment, head, V)
-        slot -= (site.keys.origin if OF_KEYS else site.queries.origin) // tile + segment
+        segment = last_segment(call.keys if OF_KEYS else call.queries, sizes.samples, place, tile, 1)
+        seq = seq_info(call, sizes, segment, head, V)
+        place -= (seq.keys.origin if OF_KEYS else seq.queries.origin) // tile + segment
     else:
-        site = site_of(call, sizes, index // slots // sizes.heads, head, V)
-    return site, slot * tile
+        seq = seq_info(call, sizes, index // tiles // sizes.heads, head, V)
+    return seq, place * tile
 
 
 @triton.jit
@@ -173,19 +166,16 @@ def visible_in_tile(spans: Spans, span: Span, start: tl.tensor, steps: tl.tensor
 
 @triton.jit
 def walk(
-    site: Site, start: tl.tensor, OWN: tl.constexpr, OTHER: tl.constexpr, OF_KEYS: tl.constexpr, V: tl.constexpr
+    seq: SeqInfo, start: tl.tensor, OWN: tl.constexpr, OTHER: tl.constexpr, OF_KEYS: tl.constexpr, V: tl.constexpr
 ) -> Walk:
-    """Plan the visits of the tile of `OWN` tokens at `start` to the other side's tiles of `OTHER` tokens."""
-    own = site.keys if OF_KEYS else site.queries
-    other = site.queries if OF_KEYS else site.keys
+    """For the tile of `OWN` queries (keys if `OF_KEYS`) at `start`, over the other side's tiles of `OTHER` tokens."""
+    own = seq.keys if OF_KEYS else seq.queries
+    other = seq.queries if OF_KEYS else seq.keys
     own_start, own_end = tl.maximum(start, own.first), tl.minimum(start + OWN, own.end)
     low, high, solid_start, solid_end = other.first, other.end, other.first, other.end
     if V.window:
-        back = site.sizes.window_right + site.diagonal if OF_KEYS else site.sizes.window_left - site.diagonal
-        ahead = site.sizes.window_left - site.diagonal if OF_KEYS else site.sizes.window_right + site.diagonal
-        low, high = tl.maximum(low, own_start - back), tl.minimum(high, own_end + ahead)
-        solid_start = tl.maximum(solid_start, own_end - 1 - back)
-        solid_end = tl.minimum(solid_end, own_start + 1 + ahead)
+        own_tokens = (own_start, own_end)
+        low, high, solid_start, solid_end = reach(seq.sizes.rules, seq.diagonal, own_tokens, (low, high), OF_KEYS)
     in_gap = (own_start >= own.gap_start) & (own_end <= own.gap_end)
     first, last = low // OTHER, (high + (OTHER - 1)) // OTHER
     skip_from = tl.maximum((other.gap_start + (OTHER - 1)) // OTHER, first)
@@ -195,10 +185,10 @@ def walk(
 
 
 @triton.jit
-def stretch_of(route: Walk, stretch: tl.tensor, stretches: tl.tensor) -> tl.tuple:
-    """The first and last step of one of several programs that share a walk."""
-    steps = (route.count + stretches - 1) // stretches
-    return stretch * steps, tl.minimum(stretch * steps + steps, route.count)
+def split_of(route: Walk, split: tl.tensor, splits: tl.tensor) -> tl.tuple:
+    """The steps [first, last) of a walk that fall to one of the `splits` programs that share it."""
+    steps = (route.count + splits - 1) // splits
+    return split * steps, tl.minimum(split * steps + steps, route.count)
 
 
 @triton.jit
@@ -211,16 +201,16 @@ def visit_start(route: Walk, step: tl.tensor, TILE: tl.constexpr, MASKED: tl.con
 
 @triton.jit
 def on_edge(route: Walk, start: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """Whether some pair in the tile may be hidden."""
+    """Whether the tile needs masking: some pair in it may be hidden."""
     return (start < route.solid_start) | (start + TILE > route.solid_end) | route.has_holes
 
 
 @triton.jit
-def runs_here(call: Call, site: Site, V: tl.constexpr) -> tl.tensor:
-    """Whether this variant, and not its twin with another number of parts, computes the head."""
-    if V.gated:
-        kv_heads = site.sizes.heads // site.sizes.group
-        here = tl.load(call.split + 1 + site.sample * kv_heads + site.kv_head) == V.parts - 1
+def runs_here(call: Call, seq: SeqInfo, V: tl.constexpr) -> tl.tensor:
+    """Whether this variant computes the head. Under "auto" each head runs either as fp16 or as hi + lo."""
+    if V.auto:
+        kv_heads = seq.sizes.heads // seq.sizes.group
+        here = tl.load(call.hi_lo + 1 + seq.sample * kv_heads + seq.kv_head) == V.parts - 1
     else:
         here = tl.cast(True, tl.int1)
     return here

@@ -5,12 +5,20 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..arguments import Call
-from ..parts.dropout import drop, dropout_key
+from ..arguments import Call, read_size
+from ..parts.dropout import drop, dropout_state
 from ..parts.rows import load_softmax, row_offset
-from ..parts.scales import Gradient, gradient_units, product_unit
-from ..parts.scores import hide, load_bias, logit_rate, to_logits, weigh
-from ..parts.sequences import Site, last_segment, later_site, read_size, read_sizes, runs_here, site_of, visible_in_tile
+from ..parts.scales import Gradient, gradient_scales, product_scale
+from ..parts.scores import hide, load_bias, log2_scale, to_logits, weigh
+from ..parts.sequences import (
+    SeqInfo,
+    last_segment,
+    later_seq,
+    read_sizes,
+    runs_here,
+    seq_info,
+    visible_in_tile,
+)
 from .blocks import contract, load_block
 
 
@@ -20,45 +28,45 @@ class BiasShape(NamedTuple):
     outer: int
     inner: int
     heads: int
-    stretches: int
+    splits: int
 
 
 @triton.jit
-def _add_site(
+def _add_sample(
     total: tl.tensor,
     bias: tl.tensor,
     call: Call,
     gradient: Gradient,
-    site: Site,
+    seq: SeqInfo,
     query_start: tl.tensor,
     key_start: tl.tensor,
     V: tl.constexpr,
     T: tl.constexpr,
 ) -> tl.tensor:
-    query_start, key_start = query_start - site.queries.origin, key_start - site.keys.origin
+    query_start, key_start = query_start - seq.queries.origin, key_start - seq.keys.origin
     rows, columns = query_start + tl.arange(0, T.own), key_start + tl.arange(0, T.other)
     # No matmul follows dS here, so hidden tokens may be loaded as they are, and the loads needn't wait for masks.
-    rows_exist = (rows >= 0) & (rows < site.queries.length)
-    columns_exist = (columns >= 0) & (columns < site.keys.length)
-    q = load_block(call.q, site, query_start, rows_exist, 0, V.qk, False, V)
-    k = load_block(call.k, site, key_start, columns_exist, 0, V.qk, True, V)
-    grad_out = load_block(gradient.out, site, query_start, rows_exist, 0, V.v, False, V)
-    v = load_block(call.v, site, key_start, columns_exist, 0, V.v, True, V)
+    rows_exist = (rows >= 0) & (rows < seq.queries.length)
+    columns_exist = (columns >= 0) & (columns < seq.keys.length)
+    q = load_block(call.q, seq, query_start, rows_exist, 0, V.qk, False, V)
+    k = load_block(call.k, seq, key_start, columns_exist, 0, V.qk, True, V)
+    grad_out = load_block(gradient.out, seq, query_start, rows_exist, 0, V.v, False, V)
+    v = load_block(call.v, seq, key_start, columns_exist, 0, V.v, True, V)
     stored_rows = tl.maximum(rows, 0) if V.packed else rows
-    peak, log_weight = load_softmax(call, site, stored_rows, V)
-    delta = tl.load(gradient.delta + row_offset(site, 1, V) + stored_rows)
-    seen = visible_in_tile(call.keys, site.keys, key_start, tl.arange(0, T.other), V.key_mask)
-    live = rows_exist & (log_weight != float("-inf")) & runs_here(call, site, V)
+    row_max, log_weight = load_softmax(call, seq, stored_rows, V)
+    delta = tl.load(gradient.delta + row_offset(seq, 1, V) + stored_rows)
+    seen = visible_in_tile(call.keys, seq.keys, key_start, tl.arange(0, T.other), V.key_mask)
+    live = rows_exist & (log_weight != float("-inf")) & runs_here(call, seq, V)
 
-    unit = product_unit(call, call.q, call.k, site, V)
-    units = gradient_units(call, gradient, site, V)
+    scale = product_scale(call, call.q, call.k, seq, V)
+    scales = gradient_scales(call, gradient, seq, V)
     products, grad_weights = contract(q, k), contract(grad_out, v)
-    logits = to_logits(products, unit, bias, call, site, rows[:, None], columns[None, :], V)[0]
+    logits = to_logits(products, scale, bias, call, seq, rows[:, None], columns[None, :], V)[0]
     if V.window:
-        logits = hide(logits, seen[None, :], site, rows[:, None], columns[None, :], V)
-    weights = weigh(logits, peak[:, None], logit_rate(unit, V), log_weight[:, None])
-    grad_weights = drop(grad_weights, dropout_key(call, site, V), site, rows[:, None], columns[None, :], V)
-    grad_logits = grad_weights * (units.gain * units.logits) - (delta * units.logits)[:, None]
+        logits = hide(logits, seen[None, :], seq, rows[:, None], columns[None, :], V)
+    weights = weigh(logits, row_max[:, None], log2_scale(scale, V), log_weight[:, None])
+    grad_weights = drop(grad_weights, dropout_state(call, seq, V), seq, rows[:, None], columns[None, :], V)
+    grad_logits = grad_weights * (scales.gain * scales.logits) - (delta * scales.logits)[:, None]
     return tl.where(live[:, None] & seen[None, :], total + weights * grad_logits, total)
 
 
@@ -89,9 +97,9 @@ def _differentiate(
     query_tile, program = _pick(program, own_query_tiles)
     head, program = _pick(program, own_heads)
     inner, program = _pick(program, own_inners)
-    outer, stretch = _pick(program, own_outers)
-    steps = tl.cdiv(sizes.inner // own_inners, read_size(shape.stretches))
-    first_inner = inner + stretch * steps
+    outer, split = _pick(program, own_outers)
+    steps = tl.cdiv(sizes.inner // own_inners, read_size(shape.splits))
+    first_inner = inner + split * steps
     last_inner = tl.minimum(first_inner + steps, sizes.inner)
     shared_key_tiles, shared_query_tiles = key_tiles // own_key_tiles, query_tiles // own_query_tiles
     shared_heads = sizes.heads // own_heads
@@ -108,13 +116,13 @@ def _differentiate(
         else:
             first = (outer + more_outers) * sizes.inner + first_inner
             last = first + last_inner - first_inner
-        anchor = site_of(call, sizes, tl.minimum(first, sizes.samples - 1), head + more_heads, V)
+        anchor = seq_info(call, sizes, tl.minimum(first, sizes.samples - 1), head + more_heads, V)
         bias_rows = query_start - anchor.queries.origin + tl.arange(0, T.own)[:, None]
         bias_columns = key_start - anchor.keys.origin + tl.arange(0, T.other)[None, :]
         bias = load_bias(call.bias, anchor, bias_rows, bias_columns, V)
         for sample in tl.range(first, last, num_stages=T.pair_stages):
-            site = later_site(call, anchor, tl.cast(sample, tl.int32), V)
-            total = _add_site(total, bias, call, gradient, site, query_start, key_start, V, T)
+            seq = later_seq(call, anchor, tl.cast(sample, tl.int32), V)
+            total = _add_sample(total, bias, call, gradient, seq, query_start, key_start, V, T)
 
     rows, columns = query_tile * T.own + tl.arange(0, T.own), key_tile * T.other + tl.arange(0, T.other)
     height = sizes.q_len if V.bias.by_query else 1
@@ -130,9 +138,9 @@ def _differentiate(
 
 @triton.jit(do_not_specialize=["programs"])
 def attention_bias_grad(call: Call, buffers: tl.tuple, programs: tl.tensor, V: tl.constexpr, T: tl.constexpr) -> None:
-    """`buffers` are the Gradient, a zeroed fp32 dbias and the BiasShape. One stretch makes the result bit-exact."""
-    if V.gated and V.parts == 2:
-        wanted = tl.where(tl.load(call.split) != 0, programs, 0)
+    """`buffers` are the Gradient, a zeroed fp32 dbias and the BiasShape. One split makes the result bit-exact."""
+    if V.auto and V.parts == 2:
+        wanted = tl.where(tl.load(call.hi_lo) != 0, programs, 0)
         for program in range(tl.program_id(0), wanted, tl.num_programs(0)):
             _differentiate(tl.cast(program, tl.int32), call, buffers[0], buffers[1], buffers[2], V, T)
     else:

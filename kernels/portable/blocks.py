@@ -1,6 +1,6 @@
 """Blocks of tokens on chip.
 
-An operand block is a tuple of parts (hi, and lo when split), each a tuple of channel chunks. An accumulator is a
+An operand block is a tuple of parts (hi alone, or hi and lo), each a tuple of channel chunks. An accumulator is a
 tuple of fp32 chunks. `first_channel` moves the chunks along the head, for programs that compute a slice of it.
 """
 
@@ -11,7 +11,7 @@ from ..arguments import Call, View
 from ..parts.centre import load_channels
 from ..parts.operands import in_elements, result_at, row_stride, token_at
 from ..parts.residual import with_residual
-from ..parts.sequences import Site
+from ..parts.sequences import SeqInfo
 
 
 @triton.jit
@@ -22,7 +22,7 @@ def chunk_channels(first_channel: tl.tensor, INDEX: tl.constexpr, CHANNELS: tl.c
 @triton.jit
 def load_block(
     view: View,
-    site: Site,
+    seq: SeqInfo,
     start: tl.tensor,
     seen: tl.tensor,
     first_channel: tl.tensor,
@@ -31,7 +31,7 @@ def load_block(
     V: tl.constexpr,
 ) -> tl.tuple:
     """Hidden tokens load as zeros, whatever they hold."""
-    rows = token_at(view, site, start, OF_KEYS) + tl.arange(0, seen.shape[0]) * row_stride(view)
+    rows = token_at(view, seq, start, OF_KEYS) + tl.arange(0, seen.shape[0]) * row_stride(view)
     block = ()
     for part in tl.static_range(V.parts):
         chunks = ()
@@ -68,7 +68,7 @@ def contract(left: tl.tuple, right: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def contract_turned(keys: tl.tuple, queries: tl.tuple) -> tl.tensor:
+def contract_transposed(keys: tl.tuple, queries: tl.tuple) -> tl.tensor:
     """`contract(queries, keys).T` to the bit: the same products, added in the same order."""
     total = tl.zeros([keys[0][0].shape[0], queries[0][0].shape[0]], tl.float32)
     if len(keys) == 2:
@@ -79,7 +79,7 @@ def contract_turned(keys: tl.tuple, queries: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def accumulate_parts(total: tl.tuple, weights: tl.tuple, block: tl.tuple) -> tl.tuple:
-    """`total + weights @ block`, for weights that are already rounded or split."""
+    """`total + weights @ block`, for weights that are already rounded, or cut into hi and lo."""
     chunks = ()
     for index in tl.static_range(len(total)):
         if len(block) == 2:
@@ -101,12 +101,12 @@ def accumulate(total: tl.tuple, weights: tl.tensor, block: tl.tuple) -> tl.tuple
 
 @triton.jit
 def load_output(
-    call: Call, out: tl.tensor, site: Site, rows: tl.tensor, seen: tl.tensor, channel: tl.tensor, V: tl.constexpr
+    call: Call, out: tl.tensor, seq: SeqInfo, rows: tl.tensor, seen: tl.tensor, channel: tl.tensor, V: tl.constexpr
 ) -> tl.tensor:
     inside = seen[:, None] & (channel[None, :] < V.v.dim)
-    chunk = tl.load(result_at(out, site, rows, V.v.dim, False)[:, None] + channel[None, :], mask=inside, other=0.0)
+    chunk = tl.load(result_at(out, seq, rows, V.v.dim, False)[:, None] + channel[None, :], mask=inside, other=0.0)
     if V.residual:
-        residuals = result_at(call.residual, site, rows, V.v.dim, False)[:, None] + channel[None, :]
+        residuals = result_at(call.residual, seq, rows, V.v.dim, False)[:, None] + channel[None, :]
         chunk = with_residual(chunk, tl.load(residuals, mask=inside, other=0))
     return chunk
 
@@ -114,15 +114,15 @@ def load_output(
 @triton.jit
 def store_result(
     result: tl.tensor,
-    site: Site,
+    seq: SeqInfo,
     positions: tl.tensor,
     chunks: tl.tuple,
     first_channel: tl.tensor,
     CHANNELS: tl.constexpr,
     OF_KEYS: tl.constexpr,
 ) -> None:
-    rows = result_at(result, site, positions, CHANNELS.dim, OF_KEYS)[:, None]
-    exists = positions[:, None] < (site.keys.length if OF_KEYS else site.queries.length)
+    rows = result_at(result, seq, positions, CHANNELS.dim, OF_KEYS)[:, None]
+    exists = positions[:, None] < (seq.keys.length if OF_KEYS else seq.queries.length)
     for index in tl.static_range(len(chunks)):
         channel = chunk_channels(first_channel, index, CHANNELS)[None, :]
         tl.store(rows + channel, chunks[index].to(result.dtype.element_ty), mask=exists & (channel < CHANNELS.dim))

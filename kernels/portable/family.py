@@ -1,11 +1,12 @@
-"""Launches of the portable kernels."""
+"""The portable kernels as a family. It comes last in the list, and takes every call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from triton.runtime.errors import OutOfResources
 
 from ..arguments import ALIGNMENT, Call, Variant, ceil_div, next_power_of_two, one_chunk
+from ..family import DROPOUT, MASK_RULES, PACKING, PADDING, Backward, Family, Forward, Tangent
 from ..parts.scales import Gradient
 from ..plan import Plan
 from ..runtime.buffers import Buffer
@@ -15,7 +16,7 @@ from .forward import attention_forward
 from .key_grad import attention_key_grad
 from .pre_and_post import SumLayout, convert_query_grad, prepare_backward
 from .query_grad import attention_query_grad
-from .tangent import Tangents, attention_tangent
+from .tangent import attention_tangent
 from .tiles import Pass, Tile
 
 _KERNELS = {
@@ -26,7 +27,7 @@ _KERNELS = {
     "tangent": attention_tangent,
 }
 _PROGRAMS_PER_PROCESSOR = 8  # enough for the last wave to matter little
-_LEAST_STEPS = 8  # in a stretch, below which filling the pipeline costs more than the split gains
+_LEAST_STEPS = 8  # in a split, below which filling the pipeline costs more than the split gains
 
 
 def _tile(plan: Plan, kind: Pass, variant: Variant) -> Tile:
@@ -44,7 +45,7 @@ def _run(
 ) -> None:
     tile = tile or _tile(plan, kind, variant)
     programs = count(tile)
-    loops = variant.gated and variant.parts == 2
+    loops = variant.auto and variant.parts == 2
     grid = (min(programs, 2 * plan.gpu.processors) if loops else programs,)
     arguments = (call, buffers, programs, variant, tiles.tiling_of(tile, variant))
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers or None}
@@ -60,52 +61,73 @@ def _over_queries(plan: Plan, kind: Pass, variant: Variant, call: Call, buffers:
     _run(plan, kind, variant, call, buffers, lambda tile: plan.tile_count(plan.q_len, tile.own) * tile.slices)
 
 
-def forward(plan: Plan, variant: Variant, call: Call, out: Buffer, lse: Buffer | None) -> None:
-    _over_queries(plan, "forward", variant, call, (out, lse))
+def _forward(job: Forward, variants: Sequence[Variant]) -> None:
+    for variant in variants:
+        _over_queries(job.plan, "forward", variant, job.call, (job.out, job.lse))
 
 
-def tangent(plan: Plan, variant: Variant, call: Call, tangents: Tangents, *results: Buffer) -> None:
-    _over_queries(plan, "tangent", variant, call, (tangents, *results))
+def _tangent(job: Tangent, variants: Sequence[Variant]) -> None:
+    for variant in variants:
+        _over_queries(job.plan, "tangent", variant, job.call, (job.tangents, job.out, job.out_dot, job.lse_dot))
 
 
-def query_grad(plan: Plan, variant: Variant, call: Call, gradient: Gradient, out: Buffer, grad_q: Buffer) -> None:
-    _over_queries(plan, "query_grad", variant, call, (gradient, out, grad_q))
+def _backward(job: Backward, variants: Sequence[Variant]) -> None:
+    plan, (grad_q, grad_k, grad_v) = job.plan, job.grads
 
-
-def key_grad(
-    plan: Plan, variant: Variant, call: Call, gradient: Gradient, grad_k: Buffer, grad_v: Buffer, stretches: int
-) -> None:
     def count(tile: Tile) -> int:
-        return plan.tile_count(plan.k_len, tile.own) * tile.slices * stretches
+        return plan.tile_count(plan.k_len, tile.own) * tile.slices * job.splits
 
-    _run(plan, "key_grad", variant, call, (gradient, grad_k, grad_v, stretches * ALIGNMENT), count)
+    for variant in variants:
+        _over_queries(plan, "query_grad", variant, job.call, (job.gradient, job.out, grad_q))
+        _run(plan, "key_grad", variant, job.call, (job.gradient, grad_k, grad_v, job.splits * ALIGNMENT), count)
 
 
-def bias_grad(plan: Plan, variant: Variant, call: Call, gradient: Gradient, grad_bias: Buffer) -> None:
+def _query_splits(plan: Plan) -> int:
+    to_fill_gpu = _PROGRAMS_PER_PROCESSOR * plan.gpu.processors // plan.tile_count(plan.k_len, 64)
+    return max(1, min(to_fill_gpu, plan.most_query_splits)) if plan.short_keys else 1
+
+
+def _bias_grad(job: Backward, variants: Sequence[Variant]) -> None:
+    for variant in variants:
+        _bias_grad_of(job.plan, variant, job.call, job.gradient, job.grad_bias)
+
+
+def _bias_grad_of(plan: Plan, variant: Variant, call: Call, gradient: Gradient, grad_bias: Any) -> None:
     outer, inner, heads, height, width = (1, 1, *grad_bias.shape)[-5:]
 
     def tile_count(tile: Tile) -> int:
         return outer * inner * heads * ceil_div(height, tile.own) * ceil_div(width, tile.other)
 
-    # A small bias makes too few tiles to fill the GPU, so each gets programs for several stretches of the samples.
+    # A small bias makes too few tiles to fill the GPU, so each gets programs for several splits of the samples.
     wanted = _PROGRAMS_PER_PROCESSOR * plan.gpu.processors // tile_count(_tile(plan, "bias_grad", variant))
-    stretches = 1 if plan.options.deterministic else max(1, min(wanted, plan.inner // inner // _LEAST_STEPS))
-    shape = BiasShape(*(size * ALIGNMENT for size in (outer, inner, heads, stretches)))
-    _run(plan, "bias_grad", variant, call, (gradient, grad_bias, shape), lambda tile: tile_count(tile) * stretches)
+    splits = 1 if plan.options.deterministic else max(1, min(wanted, plan.inner // inner // _LEAST_STEPS))
+    shape = BiasShape(*(size * ALIGNMENT for size in (outer, inner, heads, splits)))
+    _run(plan, "bias_grad", variant, call, (gradient, grad_bias, shape), lambda tile: tile_count(tile) * splits)
+
+
+PORTABLE = Family(
+    name="portable",
+    platform="portable",
+    accepts=(MASK_RULES | PADDING | PACKING | DROPOUT).union(
+        ("bias", "mask", "alibi_slopes", "softcap", "return_lse", "deterministic", "portable")
+    ),
+    passes={"forward": _forward, "backward": _backward, "bias_grad": _bias_grad, "tangent": _tangent},
+    query_splits=_query_splits,
+)
 
 
 class _RowTiling(NamedTuple):
     own: int
     sums: SumLayout | None
-    notes: bool
+    head_stats: bool
 
 
 def _over_rows(
-    plan: Plan, variant: Variant, kernel: Any, call: Call, buffers: Any, sums: SumLayout | None, notes: bool
+    plan: Plan, variant: Variant, kernel: Any, call: Call, buffers: Any, sums: SumLayout | None, head_stats: bool
 ) -> None:
     rows = min(128, 8192 // next_power_of_two(max(variant.qk.width, variant.v.width) * 2))
     programs = plan.tile_count(plan.q_len, rows)
-    plan.script.launch(kernel, (programs,), call, buffers, programs, variant, _RowTiling(rows, sums, notes))
+    plan.script.launch(kernel, (programs,), call, buffers, programs, variant, _RowTiling(rows, sums, head_stats))
 
 
 def prepare(
@@ -114,13 +136,13 @@ def prepare(
     call: Call,
     gradient: Gradient,
     out: Buffer,
-    notes: Buffer | None = None,
+    head_stats: Buffer | None = None,
     sums: tuple[Buffer, ...] | None = None,
     layout: SumLayout | None = None,
 ) -> None:
-    """Fill the gradient's deltas. If given, write each head's `notes` and clear the `sums` of dq."""
+    """Before another family's backward: fill the deltas and, if given, `head_stats`; zero dq's accumulator `sums`."""
     variant = variant._replace(v=one_chunk(variant.v.dim))  # each chunk of a row is a request of its own to the cache
-    _over_rows(plan, variant, prepare_backward, call, (gradient, out, sums, notes), layout, notes is not None)
+    _over_rows(plan, variant, prepare_backward, call, (gradient, out, sums, head_stats), layout, head_stats is not None)
 
 
 def convert(
@@ -132,4 +154,5 @@ def convert(
     layout: SumLayout,
     grad_q: Buffer,
 ) -> None:
+    """After another family's backward: scale dq's accumulator `sums`, and cast it to dq."""
     _over_rows(plan, variant, convert_query_grad, call, (gradient, sums, grad_q), layout, False)

@@ -14,7 +14,7 @@ class Tiling(NamedTuple):
 
     own: int
     other: int
-    pair_stages: int | None  # set where a loop must prefetch more than its matmuls' operands, as tiles of a bias
+    pair_stages: int | None  # pipeline stages, where a loop must prefetch a bias or mask beside its matmuls' operands
     slices: int  # programs that share a tile's result channels, where one couldn't hold them in registers
     qk_slice: Channels
     v_slice: Channels
@@ -31,10 +31,10 @@ def _run_tile(
     V: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
-    site, start = locate(call, program // shares, T.own, OF_KEYS, V)
-    length = site.keys.length if OF_KEYS else site.queries.length
-    if (start < length) & runs_here(call, site, V):  # packed segments have slots to spare
-        BODY(call, buffers, site, start, program % shares, V, T)
+    seq, start = locate(call, program // shares, T.own, OF_KEYS, V)
+    length = seq.keys.length if OF_KEYS else seq.queries.length
+    if (start < length) & runs_here(call, seq, V):  # a packed call numbers more tiles than exist
+        BODY(call, buffers, seq, start, program % shares, V, T)
 
 
 @triton.jit
@@ -48,10 +48,10 @@ def for_each_tile(
     V: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
-    """Call `BODY` once for each of the `shares` of each tile."""
-    if V.gated and V.parts == 2:
-        # Usually no head is split. A small grid that loops finds that out for less than a full one.
-        wanted = tl.where(tl.load(call.split) != 0, programs, 0)
+    """Call `BODY` `shares` times for each tile, as for each slice of its channels, and tell it which share it has."""
+    if V.auto and V.parts == 2:
+        # Usually no head runs as hi + lo. A small grid that loops finds that out for less than a full one.
+        wanted = tl.where(tl.load(call.hi_lo) != 0, programs, 0)
         for program in range(tl.program_id(0), wanted, tl.num_programs(0)):
             _run_tile(BODY, tl.cast(program, tl.int32), shares, call, buffers, OF_KEYS, V, T)
     else:

@@ -1,38 +1,28 @@
 """The forward-mode derivative: with dS the logits' tangent, dO = (P * dS) @ v + P @ dv - rowsum(P * dS) * O."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
-from ..arguments import Call, View
-from ..parts.dropout import drop, dropout_key
+from ..arguments import Call
+from ..parts.dropout import drop, dropout_state
 from ..parts.rows import load_softmax, lse_offset
-from ..parts.scales import TINY, keep_rate, longest_row, product_unit, unit_of, validity
-from ..parts.scores import hide, load_bias, logit_rate, to_logits, weigh
-from ..parts.sequences import Site, visible, visible_in_tile, visit_start, walk
+from ..parts.scales import TINY, Tangents, keep_rate, longest_row, product_scale, scale_of, validity
+from ..parts.scores import hide, load_bias, log2_scale, to_logits, weigh
+from ..parts.sequences import SeqInfo, visible, visible_in_tile, visit_start, walk
 from .blocks import accumulate, chunk_channels, contract, load_block, load_output, store_result, zero_accumulator
 from .schedule import for_each_tile
 
 
-class Tangents(NamedTuple):
-    q: View
-    k: View
-    v: View
-    bias: View | None
-    bias_peak: tl.tensor  # the largest magnitude in `bias`
-
-
 @triton.jit
-def _logit_bound(call: Call, tangents: Tangents, site: Site, V: tl.constexpr) -> tl.tensor:
+def _logit_bound(call: Call, tangents: Tangents, seq: SeqInfo, V: tl.constexpr) -> tl.tensor:
     """What P * dS is divided by, to keep it within the range of fp16."""
     if V.scaled:
-        through_q = longest_row(tangents.q, site, False, V) * longest_row(call.k, site, True, V)
-        through_k = longest_row(call.q, site, False, V) * longest_row(tangents.k, site, True, V)
-        bound = through_q * product_unit(call, tangents.q, call.k, site, V)
-        bound += through_k * product_unit(call, call.q, tangents.k, site, V)
+        through_q = longest_row(tangents.q, seq, False, V) * longest_row(call.k, seq, True, V)
+        through_k = longest_row(call.q, seq, False, V) * longest_row(tangents.k, seq, True, V)
+        bound = through_q * product_scale(call, tangents.q, call.k, seq, V)
+        bound += through_k * product_scale(call, call.q, tangents.k, seq, V)
         if V.bias.present:
-            bound += tl.load(tangents.bias_peak)
+            bound += tl.load(tangents.bias_absmax)
         bound = tl.maximum(bound, TINY)
     else:
         bound = tl.cast(2.0**V.weight_shift, tl.float32)
@@ -41,20 +31,20 @@ def _logit_bound(call: Call, tangents: Tangents, site: Site, V: tl.constexpr) ->
 
 @triton.jit
 def _push_forward(
-    call: Call, buffers: tl.tuple, site: Site, start: tl.tensor, share: tl.tensor, V: tl.constexpr, T: tl.constexpr
+    call: Call, buffers: tl.tuple, seq: SeqInfo, start: tl.tensor, share: tl.tensor, V: tl.constexpr, T: tl.constexpr
 ) -> None:
     rows = start + tl.arange(0, T.own)
-    rows_seen = visible(call.queries, site.queries, rows, V.query_mask)
+    rows_seen = visible(call.queries, seq.queries, rows, V.query_mask)
     first_channel = share * T.v_slice.widths[0]
-    q = load_block(call.q, site, start, rows_seen, 0, V.qk, False, V)
-    q_dot = load_block(buffers[0].q, site, start, rows_seen, 0, V.qk, False, V)
-    peak, log_weight = load_softmax(call, site, rows, V)
-    unit = product_unit(call, call.q, call.k, site, V)
-    bound = _logit_bound(call, buffers[0], site, V)
-    q_dot_unit = product_unit(call, buffers[0].q, call.k, site, V) / bound
-    k_dot_unit = product_unit(call, call.q, buffers[0].k, site, V) / bound
-    key = dropout_key(call, site, V)
-    route = walk(site, start, T.own, T.other, False, V)
+    q = load_block(call.q, seq, start, rows_seen, 0, V.qk, False, V)
+    q_dot = load_block(buffers[0].q, seq, start, rows_seen, 0, V.qk, False, V)
+    row_max, log_weight = load_softmax(call, seq, rows, V)
+    scale = product_scale(call, call.q, call.k, seq, V)
+    bound = _logit_bound(call, buffers[0], seq, V)
+    q_dot_scale = product_scale(call, buffers[0].q, call.k, seq, V) / bound
+    k_dot_scale = product_scale(call, call.q, buffers[0].k, seq, V) / bound
+    rng = dropout_state(call, seq, V)
+    route = walk(seq, start, T.own, T.other, False, V)
 
     lse_dot = tl.zeros([T.own], tl.float32)
     through_logits = zero_accumulator(T.own, T.v_slice)
@@ -62,39 +52,39 @@ def _push_forward(
     for step in tl.range(route.count, num_stages=T.pair_stages):
         key_start = visit_start(route, step, T.other, V.key_mask)
         columns = key_start + tl.arange(0, T.other)
-        seen = visible_in_tile(call.keys, site.keys, key_start, tl.arange(0, T.other), V.key_mask)
-        k = load_block(call.k, site, key_start, seen, 0, V.qk, True, V)
-        bias = load_bias(call.bias, site, rows[:, None], columns[None, :], V)
-        logits, cap_slope = to_logits(contract(q, k), unit, bias, call, site, rows[:, None], columns[None, :], V)
-        logits = hide(logits, seen[None, :], site, rows[:, None], columns[None, :], V)
-        weights = weigh(logits, peak[:, None], logit_rate(unit, V), log_weight[:, None])
+        seen = visible_in_tile(call.keys, seq.keys, key_start, tl.arange(0, T.other), V.key_mask)
+        k = load_block(call.k, seq, key_start, seen, 0, V.qk, True, V)
+        bias = load_bias(call.bias, seq, rows[:, None], columns[None, :], V)
+        logits, cap_slope = to_logits(contract(q, k), scale, bias, call, seq, rows[:, None], columns[None, :], V)
+        logits = hide(logits, seen[None, :], seq, rows[:, None], columns[None, :], V)
+        weights = weigh(logits, row_max[:, None], log2_scale(scale, V), log_weight[:, None])
 
-        logits_dot = contract(q_dot, k) * q_dot_unit
-        k_dot = load_block(buffers[0].k, site, key_start, seen, 0, V.qk, True, V)
-        logits_dot = (logits_dot + contract(q, k_dot) * k_dot_unit) * cap_slope
-        logits_dot += load_bias(buffers[0].bias, site, rows[:, None], columns[None, :], V) * (1.0 / bound)
+        logits_dot = contract(q_dot, k) * q_dot_scale
+        k_dot = load_block(buffers[0].k, seq, key_start, seen, 0, V.qk, True, V)
+        logits_dot = (logits_dot + contract(q, k_dot) * k_dot_scale) * cap_slope
+        logits_dot += load_bias(buffers[0].bias, seq, rows[:, None], columns[None, :], V) * (1.0 / bound)
         weighted = tl.where(weights == 0, 0.0, weights * logits_dot)
         lse_dot += tl.sum(weighted, 1)
 
-        v = load_block(call.v, site, key_start, seen, first_channel, T.v_slice, True, V)
-        weighted = drop(weighted, key, site, rows[:, None], columns[None, :], V)
+        v = load_block(call.v, seq, key_start, seen, first_channel, T.v_slice, True, V)
+        weighted = drop(weighted, rng, seq, rows[:, None], columns[None, :], V)
         through_logits = accumulate(through_logits, weighted, v)
-        v_dot = load_block(buffers[0].v, site, key_start, seen, first_channel, T.v_slice, True, V)
-        weights = drop(weights, key, site, rows[:, None], columns[None, :], V)
+        v_dot = load_block(buffers[0].v, seq, key_start, seen, first_channel, T.v_slice, True, V)
+        weights = drop(weights, rng, seq, rows[:, None], columns[None, :], V)
         through_values = accumulate(through_values, weights, v_dot)
 
-    weight_unit: tl.constexpr = 0.5**V.weight_shift
+    weight_scale: tl.constexpr = 0.5**V.weight_shift
     live = rows_seen & (log_weight != float("-inf"))
-    lse_dot = tl.where(live, lse_dot * weight_unit * bound, 0.0) * validity(site)
+    lse_dot = tl.where(live, lse_dot * weight_scale * bound, 0.0) * validity(seq)
     chunks = ()
     for index in tl.static_range(len(through_logits)):
-        chunk = through_logits[index] * (weight_unit * unit_of(call.v, site, True, V)) * bound
-        chunk += through_values[index] * (weight_unit * unit_of(buffers[0].v, site, True, V))
-        out = load_output(call, buffers[1], site, rows, live, chunk_channels(first_channel, index, T.v_slice), V)
+        chunk = through_logits[index] * (weight_scale * scale_of(call.v, seq, True, V)) * bound
+        chunk += through_values[index] * (weight_scale * scale_of(buffers[0].v, seq, True, V))
+        out = load_output(call, buffers[1], seq, rows, live, chunk_channels(first_channel, index, T.v_slice), V)
         chunks += (tl.where(live[:, None], chunk / keep_rate(call, V), 0.0) - lse_dot[:, None] * out,)
-    store_result(buffers[2], site, rows, chunks, first_channel, T.v_slice, False)
+    store_result(buffers[2], seq, rows, chunks, first_channel, T.v_slice, False)
     if share == 0:
-        tl.store(buffers[3] + lse_offset(site) + rows, lse_dot, mask=rows < site.queries.length)
+        tl.store(buffers[3] + lse_offset(seq) + rows, lse_dot, mask=rows < seq.queries.length)
 
 
 @triton.jit(do_not_specialize=["programs"])

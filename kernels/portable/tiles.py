@@ -14,8 +14,8 @@ TABLE_PATH = Path(__file__).with_name("tiles.json")
 
 
 class Tile(NamedTuple):
-    own: int
-    other: int
+    own: int  # the queries, or in key_grad the keys, that a program owns
+    other: int  # the other side's tokens in one step of its loop
     warps: int
     stages: int
     slices: int = 1
@@ -29,17 +29,20 @@ def table() -> dict[str, dict[str, dict[str, list[int]]]]:
 
 
 def gpu_class(gpu: Gpu) -> str:
-    """Other GPUs take the class of sm86, which asks for the least shared memory."""
-    return {90: "sm90", 80: "sm80", 87: "sm80"}.get(gpu.capability, "sm86")
+    """The GPU's own table if it has been tuned, else that of sm86, which asks for the least shared memory."""
+    if f"sm{gpu.capability}" in table():
+        return f"sm{gpu.capability}"
+    return "sm80" if gpu.capability == 87 else "sm86"  # Orin has the A100's shared memory
 
 
 def tile_for(kind: Pass, variant: Variant, gpu: Gpu, short_keys: bool) -> Tile:
     """Tiles of a bias or mask, and short keys, have rows of their own up to some head dim; the plain row covers all."""
     rows = table()[gpu_class(gpu)]
-    plain = kind + " split" * (variant.parts == 2)
+    plain = f"{kind} hi_lo" if variant.parts == 2 else kind
     pairs = any(extent.by_query and extent.by_key for extent in (variant.bias, variant.mask))
     dim = max(variant.qk.dim, variant.v.dim)
-    names = [f"{plain} pairs"] * pairs + [f"{plain} short"] * short_keys + [plain]
+    traits = {"pairs": pairs, "short": short_keys}
+    names = [*(f"{plain} {trait}" for trait, applies in traits.items() if applies), plain]
     return next(Tile(*tile) for name in names for widest, tile in rows.get(name, {}).items() if dim <= int(widest))
 
 

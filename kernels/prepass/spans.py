@@ -1,7 +1,7 @@
 """The pre-pass that turns padding masks and `cu_seqlens` into a table of spans, on the device.
 
-A span is a sample's pair of offsets into tokens that stay where they are, with its first hole. Packing the tokens, as
-`cu_seqlens` alone would need, costs a copy of k and v and loses the positions that a bias or a window refers to.
+A span is a sample's first and last visible token, and its first gap of padding. The tokens stay where they are:
+packing them would cost a copy of k and v, and lose the positions that a bias or a window refers to.
 """
 
 from typing import Any

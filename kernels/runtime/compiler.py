@@ -8,14 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, cast
 
 import torch
-import triton
-import triton.language as tl
 from triton.runtime.errors import OutOfResources
 
 from ..arguments import ALIGNMENT
 from ..hardware import made_current
 from .buffers import Buffer, is_descriptor
-from .driver import Function, function_of
+from .triton_internals import Function, as_constexpr, constexpr_flags, device_and_stream, function_of
 
 
 class Launch(NamedTuple):
@@ -47,26 +45,13 @@ def _traits(argument: Any) -> Any:
 
 
 def _key(launch: Launch, device: torch.device) -> tuple[Any, ...]:
-    named = zip(launch.kernel.params, launch.arguments, strict=True)
-    return (
-        launch.kernel,
-        device,
-        *launch.options.items(),
-        *(x if name.is_constexpr else _traits(x) for name, x in named),
-    )
-
-
-def _constant(value: Any) -> Any:
-    """Triton 3.6 takes a field of a constexpr tuple for a constant only if it is marked as one itself."""
-    if isinstance(value, tuple):
-        fields = (tl.constexpr(_constant(field)) for field in value)
-        return value._make(fields) if hasattr(value, "_make") else tuple(fields)
-    return value
+    named = zip(constexpr_flags(launch.kernel), launch.arguments, strict=True)
+    return launch.kernel, device, *launch.options.items(), *(x if constant else _traits(x) for constant, x in named)
 
 
 def compile_kernel(launch: Launch) -> Any:
-    named = zip(launch.kernel.params, launch.arguments, strict=True)
-    marked = [_constant(x) if name.is_constexpr else x for name, x in named]
+    named = zip(constexpr_flags(launch.kernel), launch.arguments, strict=True)
+    marked = [as_constexpr(x) if constant else x for constant, x in named]
     return launch.kernel.warmup(*marked, grid=(1,), enable_fp_fusion=True, **launch.options)
 
 
@@ -99,7 +84,7 @@ def load_side_by_side(launches: Iterable[Launch], device: torch.device) -> None:
         with contextlib.suppress(Exception):
             load(launch, device)
 
-    triton.runtime.driver.active.get_current_device()  # or each thread would set up a driver of its own
+    device_and_stream()  # or each thread would set up a driver of its own
     with (
         contextlib.suppress(RuntimeError),  # no thread starts once the main one has returned
         warnings.catch_warnings(),  # Triton changes the filters, and threads would put back each other's

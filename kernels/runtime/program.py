@@ -23,8 +23,9 @@ class Routine(NamedTuple):
     """An entry point of the kernels. Each function also takes the call's settings, as its last argument."""
 
     prepare: Callable[[Tensors, Any], Tensors]  # copies what kernels can't read, going by layouts alone
-    write: Callable[[Script, Any], None]
-    foresee: Callable[[Tensors, Script, Any], Script | None] | None = None  # the script that is likely to follow
+    write: Callable[[Script, Any], None]  # adds the buffers and launches
+    # The script that is likely to follow this one, whose kernels then compile beside its own.
+    predict: Callable[[Tensors, Script, Any], Script | None] | None = None
 
 
 def through_triton(script: Script) -> Callable[[Tensors], None]:
@@ -72,7 +73,7 @@ def _written(routine: Routine, tensors: Tensors, settings: Any) -> Script:
     routine.write(script, settings)
     if lacking := script.lacking():
         with contextlib.suppress(OutOfResources):  # for that script's own call to report
-            following = routine.foresee and routine.foresee(tensors, script, settings)
+            following = routine.predict and routine.predict(tensors, script, settings)
             lacking += following.lacking() if following else []
         compiler.load_side_by_side(lacking, device)
         # Writing again meets each failure at its launch, where a smaller tile or another kernel can be chosen.

@@ -18,10 +18,11 @@ from .cases import Entry, runs_on
 from .search import TABLES, fastest, leanest, share_lock
 
 
-def _record(path: Path, gpu: str, entry: Entry, tile: Any) -> None:
+def record(path: Path, gpu: Gpu, entry: Entry, tile: Any) -> None:
     """Rewrite the table with one line for each tile. Workers read it meanwhile, so it is replaced whole."""
     table = json.loads(path.read_text())
-    rows = table.setdefault(gpu, {})
+    # A GPU's own table starts as a copy of the one that served it, so that it is whole after every entry.
+    rows = table.setdefault(f"sm{gpu.capability}", dict(table[gpu_class(gpu)]))
     row = rows.get(entry.row, {}) | {str(entry.dim): tile}
     rows[entry.row] = dict(sorted(row.items(), key=lambda item: int(item[0])))
     text = re.sub(r"\[[^\]]*\]", lambda numbers: json.dumps(json.loads(numbers[0])), json.dumps(table, indent=1))
@@ -57,7 +58,7 @@ def main() -> None:
             entry = jobs[job]
             if job.exception() is None:
                 tile, summary = job.result()
-                _record(TABLES[entry.family].TABLE_PATH, gpu_class(gpu), entry, tile)
+                record(TABLES[entry.family].TABLE_PATH, gpu, entry, tile)
             else:
                 summary = f"keeps its tile: {job.exception()!r}"
             print(*entry, summary, flush=True)

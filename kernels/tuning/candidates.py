@@ -13,9 +13,9 @@ _COARSE_DIMS = (32, 64, 128, 256, 512)
 
 
 def portable_entries(measured: bool) -> Iterator[Entry]:
-    for precision in ("", " split"):
+    for precision in ("", " hi_lo"):
         for kind in _PASSES:
-            dims = _MEASURED_DIMS[bool(precision) :] if measured else _COARSE_DIMS
+            dims = (_MEASURED_DIMS[1:] if precision else _MEASURED_DIMS) if measured else _COARSE_DIMS
             yield from (Entry("portable", kind + precision, dim) for dim in dims)
             pair_dims = (32, 64, 128) if precision or not measured else (16, 32, 64, 128)
             yield from (Entry("portable", f"{kind}{precision} pairs", dim) for dim in pair_dims)
@@ -27,7 +27,7 @@ def portable_entries(measured: bool) -> Iterator[Entry]:
 
 def portable_tiles(entry: Entry) -> list[Tile]:
     """Candidates go by the bytes of a token's operands, which decide what fits in registers and shared memory."""
-    load = entry.dim * (2 if entry.has("split") else 1) * (2 if entry.kind == "tangent" else 1)
+    load = entry.dim * (2 if entry.has("hi_lo") else 1) * (2 if entry.kind == "tangent" else 1)
     if load > 512:
         return [Tile(32, 16, 8, 1), Tile(16, 16, 8, 1), Tile(16, 16, 4, 1, 2)]
     if load > 320:

@@ -7,11 +7,11 @@ import torch
 from fa_modules.core.problem import Inputs, Options
 
 from .. import api
-from ..hardware import SHARED_MEMORY, widest_split
+from ..hardware import SHARED_MEMORY, widest_hi_lo
 
 
 class Entry(NamedTuple):
-    """A row's name is the pass, then any of "split", "pairs", "short" and "resident"."""
+    """A row's name is the pass, then any of "hi_lo", "pairs", "short" and "resident"."""
 
     family: str
     row: str
@@ -44,7 +44,7 @@ def _shape(entry: Entry) -> tuple[int, int, int, int]:
 
 
 def runs_on(entry: Entry, capability: int) -> bool:
-    return not entry.has("split") or entry.dim <= widest_split(SHARED_MEMORY[capability])
+    return not entry.has("hi_lo") or entry.dim <= widest_hi_lo(SHARED_MEMORY[capability])
 
 
 def run_case(entry: Entry, device: str) -> None:
@@ -53,7 +53,7 @@ def run_case(entry: Entry, device: str) -> None:
     if device == "cpu":
         batch, heads, q_len = 66 if entry.has("resident") else 2, 2, 1024
         q_len, k_len = (q_len, k_len) if entry.has("short") else (512, 512)
-    dtype = torch.float32 if entry.has("split") else torch.bfloat16
+    dtype = torch.float32 if entry.has("hi_lo") else torch.bfloat16
     q, grad_out = torch.randn(2, batch, q_len, heads, entry.dim, dtype=dtype, device=device)
     k, v = torch.randn(2, batch, k_len, heads, entry.dim, dtype=dtype, device=device)
     bias = key_mask = None
@@ -63,7 +63,7 @@ def run_case(entry: Entry, device: str) -> None:
         lengths = torch.linspace(0.1 if entry.has("short") else 0.9, 1, batch, device=device) * k_len
         key_mask = torch.arange(k_len, device=device) < lengths[:, None]
     inputs = Inputs(q, k, v, bias, key_mask=key_mask)
-    options = Options(entry.dim**-0.5, "fp32" if entry.has("split") else "native", dtype)
+    options = Options(entry.dim**-0.5, "fp32" if entry.has("hi_lo") else "native", dtype)
     options = options._replace(portable=entry.family == "portable")
     if entry.dim > 256 and entry.kind in ("query_grad", "key_grad"):  # only packed calls bring these kernels such heads
         offsets = torch.arange(batch + 1, device=device) * q_len

@@ -14,7 +14,7 @@ from ..runtime.buffers import with_tensors
 from ..runtime.script import Script
 
 
-class Launch(NamedTuple):
+class Recorded(NamedTuple):
     kernel: str
     run: Callable[[], None]
 
@@ -24,9 +24,9 @@ class DoesNotFit(Exception):
 
 
 @contextlib.contextmanager
-def recording(must_fit: str | None = None) -> Iterator[list[Launch]]:
+def recording(must_fit: str | None = None) -> Iterator[list[Recorded]]:
     """Inside, calls compile their kernels and record the launches without running them."""
-    launches: list[Launch] = []
+    launches: list[Recorded] = []
     script_launch = Script.launch
 
     def launch_if_it_fits(script: Script, kernel: Any, *arguments: Any, **options: Any) -> None:
@@ -41,7 +41,7 @@ def recording(must_fit: str | None = None) -> Iterator[list[Launch]]:
         for launch, loaded in script.launches:
             assert loaded is not None
             run = functools.partial(loaded.compiled[launch.grid], *with_tensors(launch.arguments, tensors))
-            launches.append(Launch(launch.kernel.__name__, run))
+            launches.append(Recorded(launch.kernel.__name__, run))
 
     with (
         mock.patch.object(Script, "launch", launch_if_it_fits),
@@ -51,7 +51,7 @@ def recording(must_fit: str | None = None) -> Iterator[list[Launch]]:
         yield launches
 
 
-def milliseconds(launches: list[Launch], repeats: int = 5) -> dict[str, float]:
+def milliseconds(launches: list[Recorded], repeats: int = 5) -> dict[str, float]:
     """Each kernel's least time over a few runs of the whole sequence."""
     timelines = []
     torch.cuda._sleep(2_000_000)  # lets the host get ahead, so that its launch cost stays out of the figures

@@ -1,14 +1,17 @@
-"""Cutting the scores into regions, and the launches for each."""
+"""The wide kernels as a family: cuts the scores into regions that fit the workspace, and launches each."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..arguments import ALIGNMENT, Call, Variant, ceil_div, one_chunk
-from ..parts.scales import Gradient
+from ..arguments import ALIGNMENT, Variant, ceil_div, one_chunk
+from ..family import PACKING, Backward, Family, Pass
 from ..plan import Plan
 from ..portable import family as portable
 from ..runtime.buffers import Buffer
 from .gradients import wide_key_grad, wide_query_grad
-from .scores import TILE, Region, Tiling, wide_scores
+from .scores import TILE, Region, WideTiling, wide_scores
+
+_MOST_TILES = 65535  # CUDA's limit on a grid's second axis, which runs over the tiles of queries or keys
 
 
 def _workspace_tiles(variant: Variant) -> int:
@@ -16,13 +19,17 @@ def _workspace_tiles(variant: Variant) -> int:
     return 384 if variant.parts == 2 else 512 if variant.scaled else 1024
 
 
-def serves(plan: Plan) -> bool:
-    return max(plan.qk_dim, plan.v_dim) > 256 and not plan.variant.packed
+def _refusal(kind: Pass, plan: Plan, variant: Variant) -> str | None:
+    if max(plan.qk_dim, plan.v_dim) <= 256:
+        return "it is for head dims over 256"
+    if max(plan.q_len, plan.k_len) > _MOST_TILES * TILE.value:
+        return f"its grid holds lengths up to {_MOST_TILES * TILE.value:,}"
+    return None
 
 
-def _tiling(variant: Variant, width: int) -> Tiling:
+def _tiling(variant: Variant, width: int) -> WideTiling:
     qk, v = (one_chunk(head.dim, width) for head in (variant.qk, variant.v))
-    return Tiling(64 // variant.parts, qk, v)
+    return WideTiling(64 // variant.parts, qk, v)
 
 
 class _Cut(NamedTuple):
@@ -46,18 +53,17 @@ def _cut(plan: Plan, variant: Variant) -> _Cut:
     return _Cut(heads, rows, columns, all_rows, all_columns, elements)
 
 
-def backward(plan: Plan, call: Call, gradient: Gradient, out: Buffer, grads: tuple[Buffer, ...]) -> None:
-    """Fill `grads`, which are dq, dk and dv. The variants take turns in one workspace."""
-    elements = max(_cut(plan, variant).elements for variant in plan.variants)
-    workspace = plan.script.scratch.take((elements,), call.q.data.dtype)
-    for variant in plan.variants:
-        portable.prepare(plan, variant, call, gradient, out)
-        _differentiate(plan, variant, call, gradient, workspace, grads)
+def _backward(job: Backward, variants: Sequence[Variant]) -> None:
+    """The variants take turns in one workspace."""
+    elements = max(_cut(job.plan, variant).elements for variant in variants)
+    workspace = job.plan.script.scratch.take((elements,), job.call.q.data.dtype)
+    for variant in variants:
+        portable.prepare(job.plan, variant, job.call, job.gradient, job.out)
+        _differentiate(job, variant, workspace)
 
 
-def _differentiate(
-    plan: Plan, variant: Variant, call: Call, gradient: Gradient, workspace: Buffer, grads: tuple[Buffer, ...]
-) -> None:
+def _differentiate(job: Backward, variant: Variant, workspace: Buffer) -> None:
+    plan, call, gradient, grads = job.plan, job.call, job.gradient, job.grads
     heads, rows, columns, all_rows, all_columns, _ = _cut(plan, variant)
     for_scores, for_grads = (variant, _tiling(variant, 64)), (variant, _tiling(variant, 128))
     qk_slices, v_slices = ceil_div(plan.qk_dim, 128), ceil_div(plan.v_dim, 128)
@@ -78,3 +84,12 @@ def _differentiate(
             if rows < all_rows:  # a head that doesn't fit is computed again by columns, so that nothing is summed twice
                 region = fill(head, 0, first_column, all_rows, columns)
             launch(wide_key_grad, (qk_slices + v_slices, columns), for_grads, region, grads[1:])
+
+
+WIDE = Family(
+    name="wide",
+    platform="portable",
+    accepts=portable.PORTABLE.accepts - PACKING,
+    passes={"backward": _backward},
+    refusal=_refusal,
+)

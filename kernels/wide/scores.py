@@ -5,12 +5,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..arguments import Call, Channels, View
-from ..parts.dropout import drop, dropout_key
+from ..arguments import Call, Channels, View, read_size
+from ..parts.dropout import drop, dropout_state
 from ..parts.rows import clear_rows, load_softmax, row_offset
-from ..parts.scales import Gradient, gradient_units, product_unit
-from ..parts.scores import hide, load_bias, logit_rate, to_logits, weigh
-from ..parts.sequences import Site, read_size, read_sizes, runs_here, site_of, visible, walk
+from ..parts.scales import Gradient, gradient_scales, product_scale
+from ..parts.scores import hide, load_bias, log2_scale, to_logits, weigh
+from ..parts.sequences import SeqInfo, read_sizes, runs_here, seq_info, visible, walk
 from ..portable.blocks import load_block
 
 TILE = tl.constexpr(128)
@@ -27,19 +27,19 @@ class Region(NamedTuple):
     columns: int
 
 
-class Tiling(NamedTuple):
+class WideTiling(NamedTuple):
     step: int  # tokens that a matmul takes at a time
     qk: Channels  # the channels that a program takes at a time
     v: Channels
 
 
 @triton.jit
-def region_site(call: Call, region: Region, V: tl.constexpr) -> tl.tuple:
-    """The site of the grid's last axis, and whether it exists and is this variant's."""
+def region_seq(call: Call, region: Region, V: tl.constexpr) -> tl.tuple:
+    """The head that the grid's last axis names, and whether it exists and this variant computes it."""
     sizes = read_sizes(call.sizes)
     head = read_size(region.first_head) + tl.program_id(2)
-    site = site_of(call, sizes, tl.minimum(head // sizes.heads, sizes.samples - 1), head % sizes.heads, V)
-    return site, (head < sizes.samples * sizes.heads) & runs_here(call, site, V)
+    seq = seq_info(call, sizes, tl.minimum(head // sizes.heads, sizes.samples - 1), head % sizes.heads, V)
+    return seq, (head < sizes.samples * sizes.heads) & runs_here(call, seq, V)
 
 
 @triton.jit
@@ -54,15 +54,15 @@ def scores_at(
 
 @triton.jit
 def _contract(
-    left: View, right: View, site: Site, place: tl.tuple, CHANNELS: tl.constexpr, V: tl.constexpr
+    left: View, right: View, seq: SeqInfo, place: tl.tuple, CHANNELS: tl.constexpr, V: tl.constexpr
 ) -> tl.tensor:
     """The products of `portable.blocks.contract`, in its order, with the channels streamed."""
     query_start, rows_seen, key_start, columns_seen = place
     total = tl.zeros([TILE, TILE], tl.float32)
     for term in tl.static_range(4 - 2 * V.parts, 3):  # lo * hi, hi * lo, hi * hi
         for channel in range(0, CHANNELS.dim, CHANNELS.width):
-            queries = load_block(left, site, query_start, rows_seen, channel, CHANNELS, False, V)
-            keys = load_block(right, site, key_start, columns_seen, channel, CHANNELS, True, V)
+            queries = load_block(left, seq, query_start, rows_seen, channel, CHANNELS, False, V)
+            keys = load_block(right, seq, key_start, columns_seen, channel, CHANNELS, True, V)
             total = tl.dot(queries[(term == 0) * 1][0], tl.trans(keys[(term == 1) * 1][0]), total)
     return total
 
@@ -82,44 +82,44 @@ def _fill_tile(
     call: Call,
     gradient: Gradient,
     region: Region,
-    site: Site,
+    seq: SeqInfo,
     query_start: tl.tensor,
     key_start: tl.tensor,
     V: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
     rows, columns = query_start + tl.arange(0, TILE), key_start + tl.arange(0, TILE)
-    rows_seen = visible(call.queries, site.queries, rows, V.query_mask)
-    columns_seen = visible(call.keys, site.keys, columns, V.key_mask)
+    rows_seen = visible(call.queries, seq.queries, rows, V.query_mask)
+    columns_seen = visible(call.keys, seq.keys, columns, V.key_mask)
     place = (query_start, rows_seen, key_start, columns_seen)
-    peak, log_weight = load_softmax(call, site, rows, V)
-    delta = tl.load(gradient.delta + row_offset(site, 1, V) + rows)
-    peak, log_weight, delta = clear_rows(rows_seen, peak, log_weight, delta)
+    row_max, log_weight = load_softmax(call, seq, rows, V)
+    delta = tl.load(gradient.delta + row_offset(seq, 1, V) + rows)
+    row_max, log_weight, delta = clear_rows(rows_seen, row_max, log_weight, delta)
     rows, columns = rows[:, None], columns[None, :]
-    unit, key = product_unit(call, call.q, call.k, site, V), dropout_key(call, site, V)
+    scale, rng = product_scale(call, call.q, call.k, seq, V), dropout_state(call, seq, V)
 
-    products = _contract(call.q, call.k, site, place, T.qk, V)
-    bias = load_bias(call.bias, site, rows, columns, V)
-    logits, cap_slope = to_logits(products, unit, bias, call, site, rows, columns, V)
+    products = _contract(call.q, call.k, seq, place, T.qk, V)
+    bias = load_bias(call.bias, seq, rows, columns, V)
+    logits, cap_slope = to_logits(products, scale, bias, call, seq, rows, columns, V)
     seen = rows_seen[:, None] & columns_seen[None, :]
-    logits = hide(logits, seen, site, rows, columns, V)
-    weights = weigh(logits, peak[:, None], logit_rate(unit, V), log_weight[:, None])
-    _store(region, rows, columns, drop(weights, key, site, rows, columns, V), 0, V)
+    logits = hide(logits, seen, seq, rows, columns, V)
+    weights = weigh(logits, row_max[:, None], log2_scale(scale, V), log_weight[:, None])
+    _store(region, rows, columns, drop(weights, rng, seq, rows, columns, V), 0, V)
     weights *= cap_slope
-    grad_weights = drop(_contract(gradient.out, call.v, site, place, T.v, V), key, site, rows, columns, V)
-    gain = gradient_units(call, gradient, site, V).gain
+    grad_weights = drop(_contract(gradient.out, call.v, seq, place, T.v, V), rng, seq, rows, columns, V)
+    gain = gradient_scales(call, gradient, seq, V).gain
     _store(region, rows, columns, weights * (grad_weights * gain - delta[:, None]), 1, V)
 
 
 @triton.jit
 def wide_scores(call: Call, gradient: Gradient, region: Region, V: tl.constexpr, T: tl.constexpr) -> None:
-    site, wanted = region_site(call, region, V)
+    seq, wanted = region_seq(call, region, V)
     key_tile = read_size(region.first_column) + tl.program_id(0)
     query_start = (read_size(region.first_row) + tl.program_id(1)) * TILE
-    route = walk(site, query_start, TILE, TILE, False, V)
+    route = walk(seq, query_start, TILE, TILE, False, V)
     if wanted:
         if (route.count > 0) & (key_tile >= route.first) & (key_tile < route.first + route.count + route.skip):
-            _fill_tile(call, gradient, region, site, query_start, key_tile * TILE, V, T)
+            _fill_tile(call, gradient, region, seq, query_start, key_tile * TILE, V, T)
         else:
             rows, columns = query_start + tl.arange(0, TILE)[:, None], key_tile * TILE + tl.arange(0, TILE)[None, :]
             for plane in tl.static_range(2):

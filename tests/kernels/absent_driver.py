@@ -35,7 +35,7 @@ def _build(folder):
 
 
 @contextlib.contextmanager
-def absent_gpu(capability):
+def absent_gpu(capability, probes=False):
     """Gives the library. It has to be loaded before PyTorch is, which would find a real one."""
     with tempfile.TemporaryDirectory() as folder:
         library = _build(folder)
@@ -55,6 +55,7 @@ def absent_gpu(capability):
         gpu = Gpu(capability, processors=132, shared_memory=SHARED_MEMORY[capability])
         with (
             mock.patch.object(plan, "gpu_of", lambda device: gpu),
-            mock.patch.object(api, "unsupported", lambda *call: None),
+            mock.patch.object(api, "gpu_of", lambda device: gpu),
+            contextlib.nullcontext() if probes else mock.patch.object(api, "unsupported", lambda *call: None),
         ):
             yield library

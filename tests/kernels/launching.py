@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import gc
+import os
 import re
+import tempfile
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -150,3 +152,30 @@ def without_threads_or_gluon():
             run_passes(16)
         kernels = [launch.kernel.__name__ for call in spy.call_args_list for launch, _ in call.args[0].launches]
         return kernels, [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
+
+
+def obstacles():
+    """Why the kernels can't run, on machines that each lack something."""
+    with absent_gpu(80, probes=True), tempfile.TemporaryDirectory() as cache:
+        import torch
+        import triton
+
+        from fa_modules.kernels import api
+        from fa_modules.kernels.runtime import compiler, driver, probe
+
+        def obstacle(index):
+            """Triton compiles anew for each device index."""
+            for cached in (driver.libcuda, probe.toolchain_fault):
+                cached.cache_clear()
+            compiler._loaded.clear()
+            with mock.patch.object(triton.runtime.driver.active, "get_current_device", lambda: index):
+                return api.unsupported(torch.device("cuda"), 64, 64, "native")
+
+        found = {"healthy": obstacle(0)}
+        with mock.patch.object(triton.runtime.driver.active, "get_device_capability", lambda device: (11, 0)):
+            found["sm110"] = obstacle(1)
+        with mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache, CC=f"{cache}/absent"):
+            found["no compiler"] = obstacle(2)
+        with mock.patch.object(ctypes, "CDLL", side_effect=OSError("no such library")):
+            found["no libcuda"] = obstacle(3)
+        return found

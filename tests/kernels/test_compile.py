@@ -43,7 +43,7 @@ def test_every_tile_fits_in_shared_memory(family, capability):
 class TestBothTritons:
     def test_every_option_compiles(self, oldest):
         kernels = uninterpreted("compiling.kernels_of", 80, oldest=oldest, **EVERY_OPTION)
-        assert {"choose_split", "attention_key_grad", "attention_bias_grad", "attention_tangent"} <= set(kernels)
+        assert {"choose_hi_lo", "attention_key_grad", "attention_bias_grad", "attention_tangent"} <= set(kernels)
 
     def test_wide_heads_compile(self, oldest):
         assert "wide_key_grad" in uninterpreted("compiling.kernels_of", 86, 320, oldest=oldest)

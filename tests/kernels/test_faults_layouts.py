@@ -14,9 +14,9 @@ def test_head_dims(rig, dims):
 @only("bfloat_inputs", "auto", families=("portable",))
 @pytest.mark.xdist_group("wide")
 def test_the_widest_head(rig):
-    from fa_modules.kernels.hardware import gpu_of, widest_split
+    from fa_modules.kernels.hardware import gpu_of, widest_hi_lo
 
-    widest = widest_split(gpu_of(rig.device).shared_memory) if rig.mode.name == "auto" else 512
+    widest = widest_hi_lo(gpu_of(rig.device).shared_memory) if rig.mode.name == "auto" else 512
     if widest < 512:
         with pytest.raises(RuntimeError, match="more shared memory"):
             rig.run(*rig.qkv(20, dim=512))

@@ -51,6 +51,19 @@ def test_more_samples_or_heads_than_a_grid_axis_holds(rig, batch, heads):
 
 
 @pytest.mark.huge
+@only("bfloat_inputs", families=PORTABLE)
+def test_a_wide_head_with_more_tiles_than_a_grid_axis_holds(rig):
+    """Only the last queries have a gradient, so they alone make up dk and dv."""
+    _require_gib(32)
+    q, grad_out = large_inputs(rig, 1, 2**23, 1, 264)[:2]
+    k, v = large_inputs(rig, 1, 16, 1, 264)[:2]
+    grad_out[:, :-300] = 0
+    results = rig.run(q, k, v, grad_out)
+    part = results | {name: results[name][:, -300:] for name in ("out", "dq")}
+    Truth(q[:, -300:], k, v, grad_out[:, -300:]).assert_promise(part, rig.mode)
+
+
+@pytest.mark.huge
 @only("bfloat_inputs", families=HOPPER)
 @pytest.mark.parametrize(("batch", "heads"), [(66_000, 1), (1, 66_000)])
 def test_hopper_past_the_grid_limit_and_2_to_the_31_elements(rig, batch, heads):

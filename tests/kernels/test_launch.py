@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 import itertools
 
 import fa_modules as fa
-from fa_modules.kernels.runtime import driver, program
+from fa_modules.kernels.runtime import program, triton_internals
 from fa_modules.kernels.runtime.buffers import Buffer, leaves_of
 from tests.kernels.test_compile import EVERY_OPTION, HOPPER_CALLS
 from tests.kernels.uninterpreted import both_tritons, uninterpreted
@@ -69,9 +69,9 @@ def test_parameters_that_we_would_not_pack_leave_the_launch_to_triton():
         kernel.asm = {"ptx": f".visible .entry k(\n{parameters}\n)"}
         return kernel
 
-    assert driver.function_of(compiled("u64", "u32", "u64", "u64")).threads == 128
-    assert driver.function_of(compiled("u64", "u32", "u64", "u64", "u64")) is None
-    assert driver.function_of(compiled("u64", "u64", "u64", "u64")) is None
+    assert triton_internals.function_of(compiled("u64", "u32", "u64", "u64")).threads == 128
+    assert triton_internals.function_of(compiled("u64", "u32", "u64", "u64", "u64")) is None
+    assert triton_internals.function_of(compiled("u64", "u64", "u64", "u64")) is None
 
 
 def gradients(device, length, dtype, **options):

@@ -8,8 +8,9 @@ import torch
 
 
 class _Properties:
-    def __init__(self, real, capability):
+    def __init__(self, real, capability, shared_memory):
         self._real = real
+        self.shared_memory_per_block_optin = shared_memory
         self.major, self.minor = divmod(capability, 10)
 
     def __getattr__(self, name):
@@ -32,8 +33,9 @@ def pose_as(capability):
     os.environ["TRITON_CACHE_DIR"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # its worker processes would lack the patches
 
-    torch.cuda.get_device_properties = lambda device=None: _Properties(properties_of(device), capability)
-    compiler.max_shared_mem = lambda device: SHARED_MEMORY[capability]
+    room = SHARED_MEMORY[capability]
+    torch.cuda.get_device_properties = lambda device=None: _Properties(properties_of(device), capability, room)
+    compiler.max_shared_mem = lambda device: room
     CUDABackend.make_cubin = lambda self, ptx, metadata, options, _: assemble(
         self, ptx, metadata, options, real_capability
     )

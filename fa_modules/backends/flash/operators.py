@@ -75,7 +75,7 @@ def placeholder(shape: Sequence[int], like: Tensor) -> Tensor:
 def _forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None, Tensor]:
     result = api().forward(inputs, options)
     if usage.trackers and options.arithmetic == "auto":
-        usage.record(api().split_heads(inputs, options, result[2]))
+        usage.record(api().hi_lo_heads(inputs, options, result[2]))
     return result
 
 

@@ -1,13 +1,13 @@
 """A warpgroup that owns 64 keys. Its score tile is turned, so that keys are the rows."""
 
 from ...arguments import Call
-from ...parts.dropout import drop, dropout_key
-from ...parts.operands import stretch_offset
+from ...parts.dropout import drop, dropout_state
+from ...parts.operands import split_offset
 from ...parts.rows import clear_rows
-from ...parts.scales import Gradient, gradient_units, product_unit, unit_of
-from ...parts.scores import hide, logit_rate, to_logits, weigh
-from ...parts.sequences import Site, on_edge, visible_in_tile, visit_start
-from ...portable.pre_and_post import note_at
+from ...parts.scales import Gradient, gradient_scales, product_scale, scale_of
+from ...parts.scores import hide, log2_scale, to_logits, weigh
+from ...parts.sequences import SeqInfo, on_edge, visible_in_tile, visit_start
+from ...portable.pre_and_post import head_stats_at
 from ..blocks import (
     as_operands,
     clear_hidden,
@@ -30,9 +30,9 @@ PEAK, LOG_WEIGHT, DELTA = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
 
 
 @gluon.jit
-def _keys_seen(call: Call, site: Site, start: gl.tensor, LAYOUT: gl.constexpr, V: gl.constexpr) -> gl.tensor:
+def _keys_seen(call: Call, seq: SeqInfo, start: gl.tensor, LAYOUT: gl.constexpr, V: gl.constexpr) -> gl.tensor:
     steps = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-    return visible_in_tile(call.keys, site.keys, start, steps, V.key_mask)[:, None]
+    return visible_in_tile(call.keys, seq.keys, start, steps, V.key_mask)[:, None]
 
 
 @gluon.jit
@@ -44,7 +44,7 @@ def _own_rows(slots: gl.tuple, slot: gl.tensor, GROUP: gl.constexpr) -> gl.tuple
 def _take_keys(
     call: Call,
     buffers: Buffers,
-    site: Site,
+    seq: SeqInfo,
     start: gl.tensor,
     key_count: gl.tensor,
     GROUP: gl.constexpr,
@@ -55,8 +55,8 @@ def _take_keys(
     slot = receive(buffers.key_ring, key_count)
     k, v = _own_rows(buffers.k, slot, GROUP), _own_rows(buffers.v, slot, GROUP)
     if V.packed or (V.key_mask and not V.scaled):
-        if partly_hidden(site.keys, start, ROWS):
-            clear_hidden(v, call.keys, site.keys, start, V.key_mask)
+        if partly_hidden(seq.keys, start, ROWS):
+            clear_hidden(v, call.keys, seq.keys, start, V.key_mask)
     if T.keys_in_registers:
         layout: gl.constexpr = operand_layout(product_layout(ROWS))
         own = ([chunk.load(layout) for chunk in k], [chunk.load(layout) for chunk in v])
@@ -68,17 +68,17 @@ def _take_keys(
 
 @gluon.jit
 def _clear_queries(
-    call: Call, site: Site, buffers: Buffers, query_start: gl.tensor, slot: gl.tensor, V: gl.constexpr
+    call: Call, seq: SeqInfo, buffers: Buffers, query_start: gl.tensor, slot: gl.tensor, V: gl.constexpr
 ) -> None:
     layout: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    seen = visible_in_tile(call.queries, site.queries, query_start, gl.arange(0, ROWS, layout), V.query_mask)
+    seen = visible_in_tile(call.queries, seq.queries, query_start, gl.arange(0, ROWS, layout), V.query_mask)
     vectors = [buffers.vectors.index(3 * slot + index) for index in (0, 1, 2)]
     cleared = clear_rows(seen, vectors[0].load(layout), vectors[1].load(layout), vectors[2].load(layout))
     for index in gl.static_range(3):
         vectors[index].store(cleared[index])
     if V.packed or (V.query_mask and not V.scaled):
         block = in_slot(buffers.q, slot) + in_slot(buffers.grad_out, slot)
-        clear_hidden(block, call.queries, site.queries, query_start, V.query_mask)
+        clear_hidden(block, call.queries, seq.queries, query_start, V.query_mask)
     else:
         fence_async_shared()
         barrier()
@@ -110,19 +110,19 @@ def _weights(
     V: gl.constexpr,
 ) -> gl.tuple:
     """The step's softmax weights, and its queries and keys."""
-    site, route, start, unit, has_peaks, keys_seen = context
+    seq, route, start, scale, has_maxes, keys_seen = context
     layout: gl.constexpr = products.type.layout
     steps = gl.arange(0, ROWS, gl.SliceLayout(0, layout))
     rows, columns = (query_start + steps)[None, :], (start + gl.arange(0, ROWS, gl.SliceLayout(1, layout)))[:, None]
-    logits = to_logits(products, unit, bias.to(gl.float32), call, site, rows, columns, V)[0]
-    if on_edge(route, query_start, ROWS) | partly_hidden(site.keys, start, ROWS) | has_peaks:
+    logits = to_logits(products, scale, bias.to(gl.float32), call, seq, rows, columns, V)[0]
+    if on_edge(route, query_start, ROWS) | partly_hidden(seq.keys, start, ROWS) | has_maxes:
         if on_edge(route, query_start, ROWS):
-            seen = visible_in_tile(call.queries, site.queries, query_start, steps, V.query_mask)
-            logits = hide(logits, seen[None, :], site, rows, columns, V)
-        if has_peaks:  # seldom, and shared memory is the bottleneck
+            seen = visible_in_tile(call.queries, seq.queries, query_start, steps, V.query_mask)
+            logits = hide(logits, seen[None, :], seq, rows, columns, V)
+        if has_maxes:  # seldom, and shared memory is the bottleneck
             logits -= _vector(buffers, slot, PEAK)
         logits = gl.where(keys_seen, logits, float("-inf"))
-    return weigh(logits, 0.0, logit_rate(unit, V), log_weight), rows, columns
+    return weigh(logits, 0.0, log2_scale(scale, V), log_weight), rows, columns
 
 
 @gluon.jit
@@ -140,9 +140,9 @@ def _walk_queries(
     V: gl.constexpr,
     T: gl.constexpr,
 ) -> gl.tuple:
-    site, route = context[0], context[1]
+    seq, route = context[0], context[1]
     dtype: gl.constexpr = buffers.grad_scores.dtype
-    key = dropout_key(call, site, V)
+    rng = dropout_state(call, seq, V)
     last_count = count + last - first - 1
     grad_k, grad_v = zero_accumulator(ROWS, V.qk), zero_accumulator(ROWS, V.v)
     upcoming = receive(buffers.query_ring, count)
@@ -151,8 +151,8 @@ def _walk_queries(
     products = warpgroup_mma_wait(0, deps=[pending_products])
     for step in range(first, last):
         query_start, slot = visit_start(route, step, ROWS, V.query_mask), slot_of(buffers.query_ring, count)
-        if partly_hidden(site.queries, query_start, ROWS):
-            _clear_queries(call, site, buffers, query_start, slot, V)
+        if partly_hidden(seq.queries, query_start, ROWS):
+            _clear_queries(call, seq, buffers, query_start, slot, V)
             log_weight = _vector(buffers, slot, LOG_WEIGHT)
         k = own[0] if T.keys_in_registers else _own_rows(buffers.k, opaque_zero(count), GROUP)
         v = own[1] if T.keys_in_registers else _own_rows(buffers.v, opaque_zero(count), GROUP)
@@ -162,16 +162,16 @@ def _walk_queries(
         delta = _vector(buffers, slot, DELTA)
         if T.early_values:
             place = reserve(buffers.score_ring, count)
-            kept = as_operands(drop(weights, key, site, rows, columns, V), grad_v, dtype)
+            kept = as_operands(drop(weights, rng, seq, rows, columns, V), grad_v, dtype)
             pending_v = start_accumulate(grad_v, kept, grad_out)
         grad_weights = warpgroup_mma_wait(len(V.v.widths) * T.early_values, deps=[pending_grad_weights])
-        grad_scores = weights * (drop(grad_weights, key, site, rows, columns, V) * gain - delta)
+        grad_scores = weights * (drop(grad_weights, rng, seq, rows, columns, V) * gain - delta)
         operands = as_operands(grad_scores, grad_k, dtype)
         if not T.early_values:
             place = reserve(buffers.score_ring, count)
         buffers.grad_scores.index(place).slice(GROUP * ROWS, ROWS).store(grad_scores.to(dtype))
         if not T.early_values:
-            kept = as_operands(drop(weights, key, site, rows, columns, V), grad_v, dtype)
+            kept = as_operands(drop(weights, rng, seq, rows, columns, V), grad_v, dtype)
             pending_v = start_accumulate(grad_v, kept, grad_out)
         pending_k = start_accumulate(grad_k, operands, in_slot(buffers.q, slot))
 
@@ -187,10 +187,10 @@ def _walk_queries(
         release(buffers.query_ring, count)
         if T.wide:
             if step > first:  # a step late, so that the other warpgroup's dS needn't be waited for
-                add_step(buffers, sums, site, visit_start(route, step - 1, ROWS, V.query_mask), count - 1, GROUP, V, T)
+                add_step(buffers, sums, seq, visit_start(route, step - 1, ROWS, V.query_mask), count - 1, GROUP, V, T)
         count += 1
     if T.wide:
-        add_step(buffers, sums, site, visit_start(route, last - 1, ROWS, V.query_mask), last_count, GROUP, V, T)
+        add_step(buffers, sums, seq, visit_start(route, last - 1, ROWS, V.query_mask), last_count, GROUP, V, T)
     return grad_k, grad_v
 
 
@@ -209,31 +209,33 @@ def key_grad(
     key_count, count = 0, 0
     for turn in range(round_count(work)):
         item = take_item(call, work, turn, KEYS, True, V)
-        site = item.site
-        units, unit = gradient_units(call, gradient, site, V), product_unit(call, call.q, call.k, site, V)
-        has_peaks = gl.load(note_at(results.notes, site, V) + V.qk.width, mask=item.first < item.last, other=0.0) != 0
+        seq = item.seq
+        scales, scale = gradient_scales(call, gradient, seq, V), product_scale(call, call.q, call.k, seq, V)
+        has_maxes = (
+            gl.load(head_stats_at(results.head_stats, seq, V) + V.qk.width, mask=item.first < item.last, other=0.0) != 0
+        )
         for tile in range(item.first, item.last):
             start, route, first, last = plan_tile(item, work, tile, V)
             start += GROUP * ROWS
             grad_k, grad_v = zero_accumulator(ROWS, V.qk), zero_accumulator(ROWS, V.v)
             if first < last:
-                own = _take_keys(call, buffers, site, start, key_count, GROUP, V, T)
-                context = (site, route, start, unit, has_peaks, _keys_seen(call, site, start, product_layout(ROWS), V))
+                own = _take_keys(call, buffers, seq, start, key_count, GROUP, V, T)
+                context = (seq, route, start, scale, has_maxes, _keys_seen(call, seq, start, product_layout(ROWS), V))
                 if T.wide:
-                    centre_keys(call, results, buffers, site, start - GROUP * ROWS, GROUP, V, T)
+                    centre_keys(call, results, buffers, seq, start - GROUP * ROWS, GROUP, V, T)
                 grad_k, grad_v = _walk_queries(
-                    call, buffers, sums, own, context, units.gain, first, last, count, GROUP, V, T
+                    call, buffers, sums, own, context, scales.gain, first, last, count, GROUP, V, T
                 )
                 if not T.keys_in_registers:
                     release(buffers.key_ring, key_count)
                 key_count += 1
                 count += last - first
 
-            query_unit = unit_of(call.q, site, False, V) * call.scale
-            grad_k = [chunk * query_unit * units.logits for chunk in grad_k]
-            grad_v = [chunk * units.grad_v for chunk in grad_v]
-            earlier = stretch_offset(site, item.stretch, V)
-            store_result(results.grad_k + earlier * V.qk.dim, site, start, grad_k, V.qk, True)
-            store_result(results.grad_v + earlier * V.v.dim, site, start, grad_v, V.v, True)
+            query_scale = scale_of(call.q, seq, False, V) * call.softmax_scale
+            grad_k = [chunk * query_scale * scales.logits for chunk in grad_k]
+            grad_v = [chunk * scales.grad_v for chunk in grad_v]
+            earlier = split_offset(seq, item.split, V)
+            store_result(results.grad_k + earlier * V.qk.dim, seq, start, grad_k, V.qk, True)
+            store_result(results.grad_v + earlier * V.v.dim, seq, start, grad_v, V.v, True)
     if T.wide:
         tma_store_wait(0)

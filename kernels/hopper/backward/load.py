@@ -18,24 +18,24 @@ def load(call: Call, gradient: Gradient, work: Work, sources: gl.tuple, buffers:
     key_count, count = 0, 0
     for turn in range(round_count(work)):
         item = take_item(call, work, turn, KEYS, True, V)
-        site = item.site
+        seq = item.seq
         for tile in range(item.first, item.last):
             start, route, first, last = plan_tile(item, work, tile, V)
             if first < last:
                 slot, arrival = claim(buffers.key_ring, key_count, KEYS * token_bytes)
-                k, v, token = in_slot(buffers.k, slot), in_slot(buffers.v, slot), site.keys.origin + start
-                fetch(k_source, matrix_index(call.k, site, site.kv_head), token, arrival, k, V.qk)
-                fetch(v_source, matrix_index(call.v, site, site.kv_head), token, arrival, v, V.v)
+                k, v, token = in_slot(buffers.k, slot), in_slot(buffers.v, slot), seq.keys.origin + start
+                fetch(k_source, matrix_index(call.k, seq, seq.kv_head), token, arrival, k, V.qk)
+                fetch(v_source, matrix_index(call.v, seq, seq.kv_head), token, arrival, v, V.v)
                 key_count += 1
             for step in range(first, last):
                 row = visit_start(route, step, ROWS, V.query_mask)
                 slot, arrival = claim(buffers.query_ring, count, ROWS * (token_bytes + 12) + bias_bytes)
                 q, grad_out = in_slot(buffers.q, slot), in_slot(buffers.grad_out, slot)
-                token = site.queries.origin + row
-                fetch(q_source, matrix_index(call.q, site, site.head), token, arrival, q, V.qk)
-                fetch(grad_source, matrix_index(gradient.out, site, site.head), token, arrival, grad_out, V.v)
-                fetch_vectors(vector_sources, site, row, arrival, buffers.vectors, slot, V)
+                token = seq.queries.origin + row
+                fetch(q_source, matrix_index(call.q, seq, seq.head), token, arrival, q, V.qk)
+                fetch(grad_source, matrix_index(gradient.out, seq, seq.head), token, arrival, grad_out, V.v)
+                fetch_vectors(vector_sources, seq, row, arrival, buffers.vectors, slot, V)
                 if V.bias.present:
-                    corner = matrix_index(call.bias, site, site.head) + (row, start)
+                    corner = matrix_index(call.bias, seq, seq.head) + (row, start)
                     tma_load(bias_source, corner, arrival, buffers.bias.index(slot))
                 count += 1

@@ -5,9 +5,9 @@ Where one tile holds all keys there is nothing to sum. Otherwise TMA adds each s
 """
 
 from ...arguments import Call
-from ...parts.scales import Gradient, gradient_units, unit_of
-from ...parts.sequences import Site, visible_in_tile, visit_start
-from ...portable.pre_and_post import note_at
+from ...parts.scales import Gradient, gradient_scales, scale_of
+from ...parts.sequences import SeqInfo, visible_in_tile, visit_start
+from ...portable.pre_and_post import head_stats_at
 from ..blocks import store_result, zero_accumulator, zeros
 from ..dialect import barrier, fence_async_shared, gl, gluon, tma_add, tma_store_wait, warpgroup_mma
 from ..layouts import copy_layout
@@ -18,7 +18,7 @@ from .shared import KEYS, ROWS, Buffers, Results, opaque_zero, plan_tile
 
 @gluon.jit
 def _centre_channels(
-    call: Call, results: Results, buffers: Buffers, site: Site, start: gl.tensor, COPY: gl.constexpr, V: gl.constexpr
+    call: Call, results: Results, buffers: Buffers, seq: SeqInfo, start: gl.tensor, COPY: gl.constexpr, V: gl.constexpr
 ) -> None:
     width: gl.constexpr = COPY.width
     source = buffers.k[COPY.source].index(0).slice(COPY.source_offset, width, dim=1)
@@ -26,14 +26,14 @@ def _centre_channels(
     rows: gl.constexpr = 2048 // width  # at a time, to spare registers
     layout: gl.constexpr = copy_layout(width)
     if not V.scaled:
-        centres = note_at(results.notes, site, V) + V.qk.starts[COPY.source] + COPY.source_offset
+        centres = head_stats_at(results.head_stats, seq, V) + V.qk.starts[COPY.source] + COPY.source_offset
         centre = gl.load(centres + gl.arange(0, width, gl.SliceLayout(0, layout)))
     for first in gl.static_range(0, KEYS, rows):
         keys = source.slice(first, rows).load(layout)
         if not V.scaled:
             keys = (keys.to(gl.float32) - centre[None, :]).to(keys.dtype)
         steps = gl.arange(0, rows, gl.SliceLayout(1, layout))
-        seen = visible_in_tile(call.keys, site.keys, start + first, steps, V.key_mask)
+        seen = visible_in_tile(call.keys, seq.keys, start + first, steps, V.key_mask)
         target.slice(first, rows).store(gl.where(seen[:, None], keys, gl.zeros_like(keys)))
 
 
@@ -42,7 +42,7 @@ def centre_keys(
     call: Call,
     results: Results,
     buffers: Buffers,
-    site: Site,
+    seq: SeqInfo,
     start: gl.tensor,
     SHARE: gl.constexpr,
     V: gl.constexpr,
@@ -51,7 +51,7 @@ def centre_keys(
     """Copy k without its hidden keys, and without its offset, which a rounded dS would let into dq."""
     for index in gl.static_range(len(T.copies)):
         if T.copies[index].target == SHARE or not T.wide:
-            _centre_channels(call, results, buffers, site, start, T.copies[index], V)
+            _centre_channels(call, results, buffers, seq, start, T.copies[index], V)
     fence_async_shared()
     barrier()
 
@@ -60,7 +60,7 @@ def centre_keys(
 def add_step(
     buffers: Buffers,
     sums: gl.tuple,
-    site: Site,
+    seq: SeqInfo,
     row: gl.tensor,
     count: gl.tensor,
     SHARE: gl.constexpr,
@@ -79,7 +79,7 @@ def add_step(
         total = warpgroup_mma(grad_scores, keys, total, use_acc=T.resident > 0)
         if V.packed:  # rows past the end are the next segment's, and 0 times an infinite key is NaN
             rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, total.type.layout))
-            total = gl.where(rows[:, None] < site.queries.length, total, 0.0)
+            total = gl.where(rows[:, None] < seq.queries.length, total, 0.0)
         if not T.resident and index == SHARE:
             tma_store_wait(0)  # the last step's dq has left
             barrier()
@@ -89,21 +89,27 @@ def add_step(
     release(buffers.score_ring, count)
     if not T.resident:
         for index in gl.static_range(SHARE, stop):
-            corner = [site.batch, site.head, site.queries.origin + row, T.sums.offsets[index]]
+            corner = [seq.batch, seq.head, seq.queries.origin + row, T.sums.offsets[index]]
             tma_add(sums[index], corner, buffers.grad_q[index].index(place))
 
 
 @gluon.jit
 def _write_step(
-    results: Results, buffers: Buffers, site: Site, row: gl.tensor, count: gl.tensor, units: gl.tuple, V: gl.constexpr
+    results: Results,
+    buffers: Buffers,
+    seq: SeqInfo,
+    row: gl.tensor,
+    count: gl.tensor,
+    scales: gl.tuple,
+    V: gl.constexpr,
 ) -> None:
     grad_scores = buffers.grad_scores.index(receive(buffers.score_ring, count)).permute((1, 0))
     chunks = ()
     for index in gl.static_range(len(V.qk.widths)):
         keys, total = buffers.centred_k[index].index(opaque_zero(count)), zeros(ROWS, V.qk.widths[index])
-        chunks += (warpgroup_mma(grad_scores, keys, total, use_acc=False) * units[0] * units[1],)
+        chunks += (warpgroup_mma(grad_scores, keys, total, use_acc=False) * scales[0] * scales[1],)
     release(buffers.score_ring, count)
-    store_result(results.grad_q, site, row, chunks, V.qk, False)
+    store_result(results.grad_q, seq, row, chunks, V.qk, False)
 
 
 @gluon.jit
@@ -114,14 +120,14 @@ def _clear_sums(buffers: Buffers, place: gl.tensor, V: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _write_sums(results: Results, buffers: Buffers, site: Site, units: gl.tuple, V: gl.constexpr) -> None:
+def _write_sums(results: Results, buffers: Buffers, seq: SeqInfo, scales: gl.tuple, V: gl.constexpr) -> None:
     like = zero_accumulator(ROWS, V.qk)
-    for place in range(gl.cdiv(site.queries.length, ROWS)):
+    for place in range(gl.cdiv(seq.queries.length, ROWS)):
         chunks = ()
         for index in gl.static_range(len(like)):
-            chunks += (buffers.grad_q[index].index(place).load(like[index].type.layout) * units[0] * units[1],)
+            chunks += (buffers.grad_q[index].index(place).load(like[index].type.layout) * scales[0] * scales[1],)
         _clear_sums(buffers, place, V)
-        store_result(results.grad_q, site, place * ROWS, chunks, V.qk, False)
+        store_result(results.grad_q, seq, place * ROWS, chunks, V.qk, False)
 
 
 @gluon.jit
@@ -141,28 +147,28 @@ def query_grad(
     key_count, count = 0, 0
     for turn in range(round_count(work)):
         item = take_item(call, work, turn, KEYS, True, V)
-        site = item.site
-        units = (unit_of(call.k, site, True, V) * call.scale, gradient_units(call, gradient, site, V).logits)
+        seq = item.seq
+        scales = (scale_of(call.k, seq, True, V) * call.softmax_scale, gradient_scales(call, gradient, seq, V).logits)
         for tile in range(item.first, item.last):
             start, route, first, last = plan_tile(item, work, tile, V)
             if first < last:
                 receive(buffers.key_ring, key_count)
-                centre_keys(call, results, buffers, site, start, 0, V, T)
+                centre_keys(call, results, buffers, seq, start, 0, V, T)
                 release(buffers.key_ring, key_count)
                 key_count += 1
             for step in range(first, last):
                 row = visit_start(route, step, ROWS, V.query_mask)
                 if T.sole_tile:
-                    _write_step(results, buffers, site, row, count, units, V)
+                    _write_step(results, buffers, seq, row, count, scales, V)
                 else:
-                    add_step(buffers, sums, site, row, count, 0, V, T)
+                    add_step(buffers, sums, seq, row, count, 0, V, T)
                 count += 1
             if T.sole_tile:
-                unseen = gl.where((route.count == 0) & (item.stretch == 0), site.queries.length, 0)
+                unseen = gl.where((route.count == 0) & (item.split == 0), seq.queries.length, 0)
                 for unseen_row in range(0, unseen, ROWS):
-                    nothing = [chunk * units[1] for chunk in zero_accumulator(ROWS, V.qk)]  # NaN if the mask is wrong
-                    store_result(results.grad_q, site, unseen_row, nothing, V.qk, False)
+                    nothing = [chunk * scales[1] for chunk in zero_accumulator(ROWS, V.qk)]  # NaN if the mask is wrong
+                    store_result(results.grad_q, seq, unseen_row, nothing, V.qk, False)
         if T.resident:
             if item.first < item.last:
-                _write_sums(results, buffers, site, units, V)
+                _write_sums(results, buffers, seq, scales, V)
     tma_store_wait(0)

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from ...parts.sequences import read_size, stretch_of, walk
+from ...arguments import read_size
+from ...parts.sequences import split_of, walk
 from .. import tiles
 from ..dialect import gl, gluon
 from ..ring import Ring
@@ -16,7 +17,7 @@ class Results(NamedTuple):
     grad_q: gl.tensor  # not written where dq is summed in global memory
     grad_k: gl.tensor
     grad_v: gl.tensor
-    notes: gl.tensor  # an input: see `note_at`
+    head_stats: gl.tensor  # an input: see `note_at`
 
 
 class Buffers(NamedTuple):
@@ -38,8 +39,8 @@ class Buffers(NamedTuple):
 def plan_tile(item: Item, work: Work, turn: gl.tensor, V: gl.constexpr) -> gl.tuple:
     """The tile's first key, its walk over the queries, and this item's first and last step on that walk."""
     start = tile_start(item, turn, KEYS, V)
-    route = walk(item.site, start, KEYS, ROWS, True, V)
-    first, last = stretch_of(route, item.stretch, read_size(work.stretches))
+    route = walk(item.seq, start, KEYS, ROWS, True, V)
+    first, last = split_of(route, item.split, read_size(work.splits))
     return start, route, first, last
 
 
