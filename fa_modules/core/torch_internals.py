@@ -13,6 +13,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 is_compiling = torch.compiler.is_compiling
 _dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 _unwrap_if_dead = torch._C._functorch.unwrap_if_dead
+builtin_sdpa = torch._C._nn.scaled_dot_product_attention  # whoever patches `torch.nn.functional`
+function_modes = torch.overrides._get_current_function_mode_stack
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
