@@ -1,7 +1,6 @@
 """Says what this machine runs attention on, and checks the results against float64: `python -m fa_modules.doctor`."""
 
 import argparse
-import dataclasses
 import sys
 import warnings
 from collections.abc import Sequence
@@ -12,7 +11,8 @@ import torch
 import fa_modules
 from fa_modules.bench.contenders import DTYPES, options_of, ours
 from fa_modules.bench.layers import errors_against_float64
-from fa_modules.bench.workloads import Workload, make_problem
+from fa_modules.bench.problem import Draw, make_problem
+from fa_modules.bench.workloads import Workload
 from fa_modules.reporting.machine import describe_machine
 
 
@@ -42,10 +42,11 @@ CHECKS = (
 def run_check(check: Check, device: torch.device) -> tuple[fa_modules.Explanation, float]:
     """How the call runs, and the largest error of its output and gradients."""
     problem = make_problem(check.workload, DTYPES[check.inputs], device)
-    q = (problem.q.detach() * check.sharpness).requires_grad_()
-    problem = dataclasses.replace(problem, q=q, grad_out=problem.grad_out * check.gradient_size)
-    how = fa_modules.explain(q, problem.k, problem.v, precision=check.precision, **options_of(problem))
-    return how, max(errors_against_float64(problem, ours(problem, precision=check.precision)).values())
+    (q, k, v, *bias), grad_out = problem.draw()
+    q = (q.detach() * check.sharpness).requires_grad_()
+    inputs = Draw([q, k, v, *bias], grad_out * check.gradient_size)
+    how = fa_modules.explain(q, k, v, bias=bias[0] if bias else None, precision=check.precision, **options_of(problem))
+    return how, max(errors_against_float64(problem, ours(problem, precision=check.precision), inputs).values())
 
 
 def _device(name: str) -> torch.device:

@@ -47,9 +47,9 @@ class Contender:
     package: str | None = None  # a key of PACKAGES
 
 
-def ours(problem: Problem, **settings: Any) -> Attend:
+def options_of(problem: Problem) -> dict[str, Any]:
     workload = problem.workload
-    options: dict[str, Any] = {
+    return {
         "key_mask": problem.key_mask,
         "mask": problem.position_mask() if workload.pattern else None,
         "causal": "top_left" if workload.causal else False,
@@ -57,6 +57,10 @@ def ours(problem: Problem, **settings: Any) -> Attend:
         "dropout_p": workload.dropout,
         "deterministic": workload.deterministic,
     }
+
+
+def ours(problem: Problem, **settings: Any) -> Attend:
+    options = options_of(problem)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
         return fa_modules.attention(q, k, v, bias=bias, **options, **settings)

@@ -30,9 +30,24 @@ def verdict(errors: dict[str, float], tolerance: float) -> dict[str, Any]:
 
 
 def check(device: torch.device, workload: Workload, contender: Contender) -> dict[str, Any]:
-    """The errors on the last key head and its query heads, in the first and last sample, or all that share a bias."""
     problem = make_problem(workload, DTYPES[contender.inputs], device)
     inputs = problem.draw()
+    with _settings(workload, contender):
+        attend = contender.prepare(problem)
+        if workload.deterministic and not all(map(torch.equal, _results(attend, inputs), _results(attend, inputs))):
+            return {"failure": "not deterministic: two calls gave different results"}
+        return verdict(errors_against_float64(problem, attend, inputs), TOLERANCES[contender.inputs])
+
+
+def _results(attend: Attend, inputs: Draw) -> list[Tensor]:
+    torch.manual_seed(0)
+    out = attend(*inputs.leaves)
+    return [out, *torch.autograd.grad(out, inputs.leaves, inputs.grad_out)]
+
+
+def errors_against_float64(problem: Problem, attend: Attend, inputs: Draw) -> dict[str, float]:
+    """On the last key head and its query heads, in the first and last sample, or in all that share a bias."""
+    workload = problem.workload
     samples = slice(None, None, 1 if workload.pair_bias else max(1, workload.batch - 1))
     heads = slice(-workload.group_size, None)
 
@@ -40,23 +55,12 @@ def check(device: torch.device, workload: Workload, contender: Contender) -> dic
         parts = [x[samples, :, heads] for x in (out, q)] + [x[samples, :, -1:] for x in (k, v)]
         return [x.detach().double() for x in (*parts, *(x[:, heads] for x in bias))]
 
-    def results() -> list[Tensor]:
-        torch.manual_seed(0)
-        out = attend(*inputs.leaves)
-        return checked_part(out, *torch.autograd.grad(out, inputs.leaves, inputs.grad_out))
-
-    with _settings(workload, contender):
-        attend = contender.prepare(problem)
-        actual = results()
-        if workload.deterministic and not all(map(torch.equal, actual, results())):
-            return {"failure": "not deterministic: two calls gave different results"}
-        keep = _dropout_mask(workload, attend, inputs, samples, heads) if workload.dropout else None
-
+    actual = checked_part(*_results(attend, inputs))
+    keep = _dropout_mask(workload, attend, inputs, samples, heads) if workload.dropout else None
     key_mask = None if problem.key_mask is None else problem.key_mask[samples]
     grad_out, *leaves = checked_part(inputs.grad_out, *inputs.leaves)
     exact = exact_results(dataclasses.replace(problem, key_mask=key_mask), Draw(leaves, grad_out), keep)
-    errors = dict(zip(("out", "dq", "dk", "dv", "dbias"), map(relative_error, actual, exact), strict=False))
-    return verdict(errors, TOLERANCES[contender.inputs])
+    return dict(zip(("out", "dq", "dk", "dv", "dbias"), map(relative_error, actual, exact), strict=False))
 
 
 def measure(device: torch.device, workload: Workload, contender: Contender) -> dict[str, Any]:
