@@ -1,12 +1,14 @@
 """`torch.nn.functional.scaled_dot_product_attention`, on our backends."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from fa_modules.core.checks import FLOATS, check_tensor
 from fa_modules.core.problem import Inputs
 from fa_modules.core.request import Causal, Request
-from fa_modules.core.torch_internals import autocast_dtype
+from fa_modules.core.torch_internals import autocast_dtype, is_transformed, needs_gradient
 from fa_modules.functional.interface import run
 
 
@@ -46,16 +48,15 @@ def scaled_dot_product_attention(
         query, key, value = _broadcast(query, key, value, enable_gqa)
 
     causal: Causal = "top_left" if is_causal else False
-    bias = mask = None
+    masks: dict[str, Tensor] = {}
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # importing that class imports the compiler
         if is_causal:
             raise ValueError("is_causal must be False when attn_mask is a CausalBias, got True")
         causal = "top_left" if attn_mask.variant.name == "UPPER_LEFT" else "bottom_right"  # type: ignore[attr-defined]
     elif attn_mask is not None:
-        attn_mask = _full_rank_mask(attn_mask, query, key, rank)
-        mask, bias = (attn_mask, None) if attn_mask.dtype == torch.bool else (None, attn_mask)
+        masks = _as_our_masks(_full_rank_mask(attn_mask, query, key, rank), query.shape[-2], key.shape[-2])
 
-    inputs = Inputs(query.transpose(-3, -2), key.transpose(-3, -2), value.transpose(-3, -2), bias, mask)
+    inputs = Inputs(query.transpose(-3, -2), key.transpose(-3, -2), value.transpose(-3, -2), **masks)
     out, _ = run(inputs, Request(causal, scale, dropout_p, precision, backend, deterministic))
     return out.squeeze(-2) if rank == 2 else laid_out_like(query, out)
 
@@ -85,6 +86,23 @@ def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> t
     if key.shape[-3] != value.shape[-3]:
         key, value = (x.repeat_interleave(heads // x.shape[-3], dim=-3) for x in (key, value))
     return query.expand(*batch, heads, -1, -1), key.expand(*batch, -1, -1, -1), value.expand(*batch, -1, -1, -1)
+
+
+def _as_our_masks(attn_mask: Tensor, q_len: int, k_len: int) -> dict[str, Tensor]:
+    """Padding is known by its shape. As a padding mask, it is skipped and may hold NaN."""
+    is_bool = attn_mask.dtype == torch.bool
+    if not needs_gradient(attn_mask) and not is_transformed():
+        for dim in (-3, -2):  # undo `expand`
+            if attn_mask.shape[dim] > 1 and attn_mask.stride(dim) == 0:
+                attn_mask = attn_mask.narrow(dim, 0, 1)
+    heads, rows, columns = attn_mask.shape[-3:]
+    if heads == 1 and rows == 1 and columns == k_len:
+        per_key = attn_mask[..., 0, 0, :]
+        # A finite bias hides nothing for certain, however low it is: a query may see no other key.
+        return {"key_mask": per_key} if is_bool else {"key_mask": per_key != -math.inf, "bias": attn_mask}
+    if is_bool and heads == 1 and rows == q_len and columns == 1:
+        return {"query_mask": attn_mask[..., 0, :, 0]}
+    return {"mask" if is_bool else "bias": attn_mask}
 
 
 def _full_rank_mask(attn_mask: Tensor, query: Tensor, key: Tensor, rank: int) -> Tensor:

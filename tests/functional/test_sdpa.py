@@ -110,3 +110,32 @@ def test_raises_where_pytorch_raises(change):
 def test_the_result_is_laid_out_as_pytorchs_is(heads_first):
     x = torch.randn(2, 3, 5, 8) if heads_first else torch.randn(2, 5, 3, 8).transpose(1, 2)
     assert scaled_dot_product_attention(x, x, x).stride() == stock(x, x, x).stride() == x.stride()
+
+
+PADDING_FORMS = {
+    "bool": lambda keep: keep[:, None, None],
+    "expanded": lambda keep: keep[:, None, None].expand(-1, 2, 7, -1),
+    "one for all samples": lambda keep: keep[0],
+    "additive": lambda keep: torch.where(keep, 0.0, -torch.inf)[:, None, None],
+}
+
+
+@on_routes("fallback", "kernels")
+@pytest.mark.parametrize("form", PADDING_FORMS)
+def test_padding_may_hold_nan(form, settings, device):
+    keep = (torch.arange(9, device=device) % 4 != 1)[None]
+    q, k, v = make_qkv(device, (1,))
+    k, v = (x.detach().masked_fill(~keep[..., None, None], torch.nan).requires_grad_() for x in (k, v))
+
+    def attend(*qkv):
+        tensors = [x.transpose(1, 2) for x in qkv]
+        return scaled_dot_product_attention(*tensors, PADDING_FORMS[form](keep), **settings).transpose(1, 2)
+
+    assert_close(with_gradients(attend, q, k, v), with_gradients(partial(exact_attention, key_mask=keep), q, k, v))
+
+
+def test_padded_queries_may_hold_nan():
+    (q, k, v), keep = make_qkv("cpu"), torch.arange(14).view(2, 7) % 4 != 1
+    q = q.masked_fill(~keep[..., None, None], torch.nan)
+    out = scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), keep[:, None, :, None])
+    assert_close(out.transpose(1, 2), exact_attention(q, k, v, query_mask=keep))
