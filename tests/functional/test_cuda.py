@@ -1,6 +1,7 @@
 """What only a GPU has: graphs, streams, waits and `GradScaler`."""
 
 import contextlib
+import pickle
 from functools import partial
 
 import pytest
@@ -137,3 +138,14 @@ def test_rows_that_are_not_aligned(settings, device):
     tensors = make_qkv(device, dim=17)
     exact = with_gradients(trimmed(exact_attention), *tensors)
     assert_close(with_gradients(trimmed(partial(attention, **settings)), *tensors), exact)
+
+
+def test_tracking_precision_around_compiled_cuda_graphs(device):
+    q, k, v = (x.detach() for x in make_qkv(device))
+    attend = torch.compile(lambda *qkv: attention(*qkv) * 2, mode="reduce-overhead", fullgraph=True)
+    with track_precision() as usage:
+        for _ in range(3):  # the warm-up, the capture and a replay
+            assert_close(attend(q, k, v), 2 * exact_attention(q, k, v), AUTO_ERROR)
+        attention(q * 100, k * 100, v)
+    assert (usage.heads, usage.split_heads) == (8, 4)
+    assert repr(pickle.loads(pickle.dumps(usage))) == repr(usage)

@@ -2,7 +2,9 @@
 
 import contextlib
 import threading
+from collections import deque
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +15,8 @@ class PrecisionUsage:
 
     def __init__(self) -> None:
         self._heads = 0
-        self._splits: dict[torch.device, Tensor] = {}
+        self._splits: dict[torch.device, Tensor] = {}  # on the host
+        self._arriving: deque[tuple[torch.device, Tensor, torch.Event]] = deque()
 
     @property
     def heads(self) -> int:
@@ -22,6 +25,8 @@ class PrecisionUsage:
     @property
     def split_heads(self) -> int:
         """How many rose to `"fp32"`."""
+        with _lock:
+            self._collect(wait=True)
         return sum(int(count) for count in self._splits.values())
 
     @property
@@ -31,7 +36,30 @@ class PrecisionUsage:
 
     def _add(self, split: Tensor) -> None:
         self._heads += split.numel()
-        self._splits[split.device] = split.sum() + self._splits.get(split.device, 0)
+        if not split.is_cuda:
+            self._count(split.device, split.sum())
+            return
+        # No GPU memory may outlive the call: when torch.compile warms a CUDA graph up, it comes from the graph's pool.
+        count = split.sum().to("cpu", non_blocking=True)
+        self._arriving.append((split.device, count, torch.cuda.current_stream(split.device).record_event()))
+        self._collect(wait=False)
+
+    def _collect(self, wait: bool) -> None:
+        while self._arriving and (wait or self._arriving[0][-1].query()):
+            device, count, copied = self._arriving.popleft()
+            copied.synchronize()
+            self._count(device, count)
+
+    def _count(self, device: torch.device, count: Tensor) -> None:
+        self._splits[device] = count + self._splits.get(device, 0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        with _lock:
+            self._collect(wait=True)
+        return {"_heads": self._heads, "_splits": self._splits}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _arriving=deque())
 
     def __repr__(self) -> str:
         return f"PrecisionUsage(heads={self.heads}, split_heads={self.split_heads}, fp16_share={self.fp16_share})"
