@@ -4,6 +4,7 @@ Each also takes `precision=` and `backend=`. With `return_attn_probs=True` the r
 """
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
@@ -11,9 +12,7 @@ from torch import Tensor
 from fa_modules.core.checks import check_flags, check_packing, check_tensor
 from fa_modules.core.problem import Inputs
 from fa_modules.core.request import Causal, Request
-from fa_modules.core.value_checks import checked_indices
 from fa_modules.functional.interface import run
-from fa_modules.padding import Padding
 
 __all__ = [
     "flash_attn_func",
@@ -25,9 +24,6 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
-    "index_first_axis",
-    "pad_input",
-    "unpad_input",
 ]
 
 
@@ -147,35 +143,6 @@ def flash_attn_unpadded_qkvpacked_func(
     return flash_attn_unpadded_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **kwargs)
 
 
-def unpad_input(
-    hidden_states: Tensor, attention_mask: Tensor, unused_mask: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
-    """The tokens of `[batch, length, ...]`, their flat positions, `cu_seqlens`, `max_seqlen`, and each row's count.
-
-    Positions in `unused_mask` are packed too, but are left out of the count.
-    """
-    used = Padding.from_mask(attention_mask)
-    padding = used if unused_mask is None else Padding.from_mask(attention_mask + unused_mask)
-    return padding.pack(hidden_states), padding.indices, padding.cu_seqlens, padding.max_seqlen, used.cu_seqlens.diff()
-
-
-def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
-    """Undo `unpad_input`, with zeros as padding."""
-    check_tensor("hidden_states", hidden_states)
-    indices, hidden_states = checked_indices(indices, batch * seqlen, hidden_states)
-    if indices.shape != hidden_states.shape[:1]:
-        raise ValueError(f"indices must have the shape {list(hidden_states.shape[:1])}, got {list(indices.shape)}")
-    padded = hidden_states.new_zeros(batch * seqlen, *hidden_states.shape[1:])
-    return padded.index_copy(0, indices, hidden_states).unflatten(0, (batch, seqlen))
-
-
-def index_first_axis(x: Tensor, indices: Tensor) -> Tensor:
-    """The rows of `x` at `indices`."""
-    check_tensor("x", x)
-    indices, x = checked_indices(indices, len(x), x)
-    return x.index_select(0, indices)
-
-
 def _unstack(name: str, x: Tensor) -> tuple[Tensor, ...]:
     check_tensor(name, x)
     if x.ndim < 4 or x.shape[-3] != len(name):
@@ -196,17 +163,22 @@ def _request(
         raise TypeError(f"window_size must be a pair (left, right), with -1 for no bound, got {window_size!r}")
     if isinstance(causal, str):  # a corner would be taken for True
         check_flags(causal=causal)
-    left, right = (None if side == -1 else side for side in window_size)
+    left, right = (None if _is_negative(side) else side for side in window_size)
     return Request(
         causal="bottom_right" if causal else False,
         scale=scale,
         dropout_p=dropout_p,
         deterministic=deterministic or None,
         window=(left, right),
-        softcap=softcap or None,
+        softcap=None if _is_negative(softcap) else softcap or None,
         return_lse=return_lse,
         bottom_right=True,
     )
+
+
+def _is_negative(value: Any) -> bool:
+    """What is no number is left for the checks to name."""
+    return isinstance(value, (int, float, Real)) and value < 0
 
 
 def _run(inputs: Inputs, request: Request, precision: str, backend: str) -> Any:

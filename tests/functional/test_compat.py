@@ -89,3 +89,30 @@ def test_a_corner_or_a_flag_out_of_place_is_refused():
     compat.flash_attn_func(q, k, v, 0.0, 1.0)  # its plan must not serve the next call
     with pytest.raises(TypeError, match="scale must be a number, got bool"):
         compat.flash_attn_func(q, k, v, 0.0, True)
+
+
+def test_flash_attns_own_module_names():
+    from fa_modules.compat.bert_padding import index_first_axis_residual, index_put_first_axis, pad_input, rearrange
+    from fa_modules.compat.flash_attn_interface import flash_attn_varlen_func
+
+    assert (pad_input, flash_attn_varlen_func) == (compat.pad_input, compat.flash_attn_varlen_func)
+    x, indices = rearrange(torch.arange(6.0), "(rows channels) -> rows channels", rows=3), torch.tensor([2, 0])
+    rows, residual = index_first_axis_residual(x, indices)
+    assert index_put_first_axis(rows, indices, 3).tolist() == [[0, 1], [0, 0], [4, 5]] and torch.equal(residual, x)
+
+
+def test_rows_of_several_sequences():
+    from fa_modules.compat.bert_padding import unpad_input_for_concatenated_sequences as unpad
+
+    x = torch.arange(8).view(2, 4)
+    tokens, indices, cu_seqlens, longest = unpad(x, torch.tensor([[2, 1, 0, 0], [4, 0, 0, 0]]))
+    assert tokens.tolist() == indices.tolist() == [0, 1, 2, 4, 5, 6, 7]
+    assert (cu_seqlens.tolist(), cu_seqlens.dtype, longest) == ([0, 2, 3, 7], torch.int32, 4)
+    with pytest.raises(ValueError, match="fit in their row"):
+        unpad(x, torch.tensor([[2, 3, 0, 0], [4, 0, 0, 0]]))
+
+
+@pytest.mark.parametrize("off", [{"softcap": -1.0}, {"softcap": 0}, {"window_size": (-2, -100)}], ids=str)
+def test_anything_below_zero_means_off(off):
+    q, k, v = make_qkv("cpu")
+    assert_close(compat.flash_attn_func(q, k, v, **off), exact_attention(q, k, v))
