@@ -12,6 +12,7 @@ from fa_modules.blocks.msa import (
     TriangleAttentionEndingNode,
     TriangleAttentionStartingNode,
 )
+from fa_modules.blocks.pair_bias import AttentionPairBias
 from fa_modules.functional import attention, explain, varlen_attention
 from fa_modules.functional.maps import attention_weights
 from fa_modules.functional.sdpa import scaled_dot_product_attention
@@ -22,6 +23,7 @@ from fa_modules.moved import moved_module as __getattr__  # noqa: F401
 from fa_modules.padding import Padding
 
 __all__ = [
+    "AttentionPairBias",
     "AttentionUsage",
     "AuditReport",
     "CrossAttention",
