@@ -13,6 +13,7 @@ from fa_modules.core.checks import check_call
 from fa_modules.core.limits import MAX_LENGTH, check_score_count
 from fa_modules.core.problem import UNBOUNDED, Arithmetic, Inputs, Options, features
 from fa_modules.core.request import Request
+from fa_modules.core.subclasses import unknown_subclass
 from fa_modules.core.torch_internals import autocast_dtype, is_compiling, is_readable, run_while_compiling
 
 MAX_CACHED_PLANS = 4096
@@ -23,7 +24,7 @@ class FallbackWarning(UserWarning):
 
 
 class Plan(NamedTuple):
-    route: Literal["kernels", "fallback", "reference"]
+    route: Literal["kernels", "fallback", "reference", "stock"]
     reason: str
     options: Options  # unlike the kernels' own, these may have any scale, and a dropout_p of 1
     reads_values: bool  # whether to look for wrong values in masks and offsets
@@ -74,6 +75,9 @@ def make_plan(inputs: Inputs, request: Request, holds_scores: bool = True) -> Pl
         return Plan("reference", 'backend="reference" was asked for', options, reads_values)
     if q.is_meta or _is_empty(inputs):
         return Plan("fallback", "there is nothing to compute", options, reads_values)
+    if request.backend == "auto" and (subclass := unknown_subclass(inputs)):
+        reason = f'the tensor subclass {subclass} has code of its own; backend="flash" gives it our operators instead'
+        return Plan("stock", reason, options, reads_values, warns=True)
     if options.out_dtype == torch.float64:
         obstacle: str | None = "the kernels have no float64"
     elif request.backend == "auto" and not q.is_cuda:
@@ -91,7 +95,7 @@ def make_plan(inputs: Inputs, request: Request, holds_scores: bool = True) -> Pl
 
 def _signature(inputs: Inputs, request: Request) -> tuple[Any, ...]:
     """Everything that `make_plan` looks at."""
-    signature = [None if x is None else (x.shape, x.dtype, x.device, x.layout) for x in inputs]
+    signature = [None if x is None else (type(x), x.shape, x.dtype, x.device, x.layout) for x in inputs]
     return (
         *signature,
         request,

@@ -7,6 +7,8 @@ from torch import Tensor
 
 Arithmetic = Literal["native", "fp16", "bf16", "fp32", "auto"]
 UNBOUNDED = -1
+# A head's dropout mask follows from seed + sample * this + head, so a shard can give the mask of the whole.
+SEED_STEP_PER_SAMPLE = 2**32
 
 
 class Inputs(NamedTuple):

@@ -6,12 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from fa_modules import reference
-from fa_modules.backends import fallback, flash
+from fa_modules.backends import fallback, flash, stock
 from fa_modules.backends.dispatch import make_plan, plan_for
 from fa_modules.backends.explanation import Explanation, describe
 from fa_modules.core.checks import check_packing
 from fa_modules.core.problem import Inputs, Options
 from fa_modules.core.request import Causal, Request, Window
+from fa_modules.core.subclasses import has_dtensor
 from fa_modules.core.torch_internals import is_compiling
 from fa_modules.core.value_checks import checked_inputs
 from fa_modules.functional import observers
@@ -23,6 +24,7 @@ ROUTES: dict[str, Callable[[Inputs, Options], tuple[Tensor, Tensor | None]]] = {
     "kernels": flash.attention,
     "fallback": fallback.attention,
     "reference": reference.attention,
+    "stock": stock.attention,
 }
 
 
@@ -129,6 +131,10 @@ def explain(
 
 def run(inputs: Inputs, request: Request) -> tuple[Tensor, Tensor | None]:
     """The one path that every attention call takes. Returns the output, and the log-sum-exp if asked for."""
+    if has_dtensor(inputs):
+        from fa_modules.functional.sharded import run_on_shards
+
+        return run_on_shards(run, inputs, request)
     plan = plan_for(inputs, request)
     if plan.reads_values:
         inputs = checked_inputs(inputs)

@@ -15,7 +15,7 @@ def attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
     if not compiling:
         inputs = Inputs._make([x if x is None else in_memory(x) for x in inputs])
     inputs, options, folding = as_kernels_take_it(inputs, options)
-    if options.dropout_p > 0:
+    if options.dropout_p > 0 and inputs.seed is None:
         inputs = inputs._replace(seed=draw_seed(inputs.q.device))
     if is_transformed():
         out, lse = transforms.attention(inputs, options)

@@ -14,6 +14,7 @@ from torch import Tensor
 from fa_modules.backends.flash import usage
 from fa_modules.core import schema
 from fa_modules.core.problem import Inputs, Options
+from fa_modules.core.subclasses import subclasses_among
 from fa_modules.core.torch_internals import in_memory, is_batched_by_autograd, is_traced
 
 
@@ -25,7 +26,7 @@ def api() -> Any:
 
 def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None, Tensor]:
     """The output, the log-sum-exp if asked for, and what the derivatives need."""
-    if is_traced(inputs.q):
+    if is_traced(inputs.q) or subclasses_among(inputs):
         return _unpack(forward_operator(*inputs, *options), options)
     return _forward(inputs, options)
 
@@ -42,7 +43,7 @@ def backward(
     """The gradients of q, k, v and the bias."""
     if grad_out is None:
         grad_out = torch.zeros_like(out)
-    if is_traced(grad_out):
+    if is_traced(grad_out) or subclasses_among(inputs):
         grads = backward_operator(*inputs, *options, out, saved, grad_out, grad_lse, bias_grad)
         return grads if bias_grad else [*grads, None]
     if is_batched_by_autograd(grad_out) or (grad_lse is not None and is_batched_by_autograd(grad_lse)):
