@@ -33,6 +33,12 @@ optimizer: # AdamW
   warmup_steps: 30
   decay_steps: null # the step at which a cosine brings the rate to zero; null keeps it constant
 
+lora: # train low-rank adapters, and freeze the rest of a pretrained model
+  rank: null # such as 16; null trains all weights
+  alpha: null # the adapters are scaled by alpha / rank; null is the rank
+  dropout: 0.0
+  target_modules: null # ends of layer names; null is [to_q, to_k, to_v, to_out.0]
+
 ema:
   decay: 0.999 # null keeps no average
 

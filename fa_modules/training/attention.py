@@ -1,12 +1,13 @@
 """The `attention` group: which code a model's attention runs on."""
 
+import warnings
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from fa_modules import explain, swap_attention
+from fa_modules import SwapReport, explain, swap_attention
 from fa_modules.core.checks import check_settings
 from fa_modules.training.errors import InputError
 
@@ -33,10 +34,14 @@ class Attention:
             raise InputError("attention=sdpa: this model has no stock attention. Use attention=flash or reference")
         return asdict(self)
 
-    def swap(self, network: nn.Module) -> None:
-        """For another library's model."""
-        if not self.is_stock:
-            swap_attention(network, **asdict(self))
+    def swap(self, network: nn.Module, *, quietly: bool = False) -> SwapReport | None:
+        """For a model that is not made of our blocks. `quietly` is for a caller that prints the report."""
+        if self.is_stock:
+            return None
+        with warnings.catch_warnings():
+            if quietly:
+                warnings.filterwarnings("ignore", "swap_attention")
+            return swap_attention(network, **asdict(self))
 
     def describe(self, device: torch.device) -> str:
         """What will run on `device` under the current autocast, and why."""

@@ -68,7 +68,12 @@ def saved_in(folder: Path) -> list[Path]:
 
 
 def read(path: Path) -> dict[str, Any]:
-    """The checkpoint, after a check of the CRC-32 that torch.save stores with each tensor and torch.load ignores."""
+    verify(path)
+    return load(path)
+
+
+def verify(path: Path) -> None:
+    """Checks the CRC-32 that torch.save stores with each tensor, and that torch.load ignores."""
     try:
         file = path.open("rb")
     except PermissionError as error:
@@ -82,7 +87,6 @@ def read(path: Path) -> dict[str, Any]:
         raise DamagedError(f"{path} is damaged, or is no checkpoint ({error})") from error
     if failed_entry is not None:
         raise DamagedError(f"{path} is damaged (its content does not match its checksums)")
-    return load(path)
 
 
 def load(path: Path) -> dict[str, Any]:

@@ -16,10 +16,16 @@ if TYPE_CHECKING:
     from omegaconf import DictConfig
 
 
-def main() -> None:
+def prepare_command() -> None:
+    """What `fa-train` and `fa-sample` both do first."""
     missing = [name for name in ("hydra", "lightning", "diffusers", "ftfy") if find_spec(name) is None]
     if missing:
         raise SystemExit(f"Training needs {', '.join(missing)}. Install the extra: pip install 'fa-modules[train]'")
+    sys.path.append(os.getcwd())  # so that a _target_ can name a module beside the user's configs
+
+
+def main() -> None:
+    prepare_command()
     import hydra
 
     from fa_modules.training.config import missing_option, with_text_quoted

@@ -13,8 +13,10 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError
 
 from fa_modules.training.errors import InputError, require, require_choice, require_int, require_number
 
+NO_LORA = {"rank": None, "alpha": None, "dropout": 0.0, "target_modules": None}
 # The keys that no group checks. Hydra's advice on a mistyped one is to add it with +, where it would do nothing.
 SECTIONS = {
+    "lora": list(NO_LORA),
     "ema": ["decay"],
     "checkpoint": ["every_n_steps", "keep"],
     "evaluation": ["every_n_steps"],
@@ -93,6 +95,7 @@ def checked(hydra_config: DictConfig, inherited: Mapping[str, Any] | None = None
     if key := min(OmegaConf.missing_keys(hydra_config), default=None):
         raise InputError(f"{key} has no default: add {key}=... to the command")
     as_written: Any = OmegaConf.to_container(hydra_config)
+    as_written.setdefault("lora", dict(NO_LORA))  # the config.yaml of an earlier release's run has none
     _check_keys("", as_written, TOP_KEYS)
     for name in GROUPS:
         require(isinstance(as_written[name], dict), name, "a group of settings", as_written[name])
@@ -108,6 +111,8 @@ def checked(hydra_config: DictConfig, inherited: Mapping[str, Any] | None = None
     require_int("audit.every_n_steps", config["audit"]["every_n_steps"], optional=True)
     for key in ("gradient_checkpointing", "compile"):
         require_choice(key, config[key], (True, False))
+    if config["lora"]["rank"] is None and config["lora"] != NO_LORA:
+        raise InputError("lora.rank: the other lora keys do nothing without it. Add lora.rank=16")
     trainer = config["trainer"]
     for key in ("max_steps", "accumulate_grad_batches", "log_every_n_steps", "num_nodes"):
         require_int(f"trainer.{key}", trainer[key])

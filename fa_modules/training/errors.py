@@ -1,7 +1,10 @@
 """The errors that the command line prints without a traceback."""
 
 import math
-from collections.abc import Collection, Sequence
+import os
+import traceback
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -36,6 +39,32 @@ def require_number(key: str, value: Any, below: float = math.inf, *, optional: b
 def require_choice(key: str, value: Any, choices: Collection[Any]) -> None:
     names = (str(choice).lower() if choice is not None else "null" for choice in choices)
     require(value in tuple(choices), key, f"one of {', '.join(names)}", value)
+
+
+@contextmanager
+def blaming(culprit: str | Callable[[], str]) -> Iterator[None]:
+    """Around the user's own code: one line that says what was called, what went wrong, and where."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(f"{culprit() if callable(culprit) else culprit}: {describe_error(error)}") from error
+
+
+def describe_error(error: BaseException) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    libraries = ("site-packages", "dist-packages", "fa_modules", "<frozen", os.path.dirname(os.__file__))
+    frames = traceback.extract_tb(error.__traceback__)
+    users = [frame for frame in frames if not any(part in frame.filename for part in libraries)]
+    place = f" (at {users[-1].filename}, line {users[-1].lineno})" if users else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """By name, since the command line imports this module long before PyTorch."""
+    return type(error).__name__ in ("OutOfMemoryError", "MemoryError") or "DefaultCPUAllocator" in str(error)
 
 
 def listing(lines: Sequence[str], most: int = 20) -> str:

@@ -89,6 +89,23 @@ def numbered(path: Path) -> Iterator[Path]:
         yield path.with_stem(f"{path.stem}-{number}")
 
 
+def write_new(path: Path, content: bytes) -> Path:
+    """Write under `path`, or under the next free name. Two processes cannot take the same one."""
+    for name in numbered(path):
+        try:
+            file = name.open("xb")
+        except FileExistsError:
+            continue
+        try:
+            with file:
+                file.write(content)
+        except BaseException:
+            name.unlink()
+            raise
+        break
+    return name
+
+
 def why_disk_full(error: BaseException | None) -> str | None:
     """The system's words, if a full disk or quota led to `error`. torch.save and safetensors raise their own types."""
     reasons = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fa_modules.training.batches import Batches
-from fa_modules.training.errors import InputError
+from fa_modules.training.errors import InputError, is_out_of_memory
 from fa_modules.training.task import Task
 
 SMALL_BATCH_BYTES = 2**20  # not worth two extra forward passes
@@ -48,10 +48,6 @@ def reporting_lack_of_memory(config: dict[str, Any]) -> Iterator[None]:
 
 class OutOfMemoryError(torch.OutOfMemoryError):
     """PyTorch's error, so that a caller who catches that one to try a smaller batch still does."""
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
 
 
 def _advice(config: dict[str, Any]) -> str:

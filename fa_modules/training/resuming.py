@@ -90,7 +90,7 @@ def changed_settings(
         if key in now and before[key] != now[key] and key not in ("ckpt_path", "output_dir")
     }
     # These change what the weights mean without changing their shapes.
-    meaning = {"task._target_", "model.heads", "model.head_dim", *objective}
+    meaning = {"task._target_", "model.heads", "model.head_dim", "lora.alpha", *objective}
     if _place(before.get("model.text_encoder")) != _place(now.get("model.text_encoder")):
         meaning.add("model.text_encoder")
     if (before.get("model.pretrained") is None) != (now.get("model.pretrained") is None):

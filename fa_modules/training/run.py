@@ -13,11 +13,11 @@ from lightning import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import SingleDeviceStrategy
-from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities import move_data_to_device, rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 from omegaconf import DictConfig, OmegaConf
 
-from fa_modules.training import checkpoints, memory, resuming, run_folder
+from fa_modules.training import checkpoints, exports, memory, resuming, run_folder
 from fa_modules.training.attention import Attention
 from fa_modules.training.audit_callback import AuditCallback
 from fa_modules.training.batches import Batches
@@ -69,7 +69,7 @@ def _run(
     with trainer.precision_plugin.forward_context():
         backend = attention.describe(trainer.strategy.root_device)
         if not isinstance(trainer.strategy, ShardedStrategy):  # that model may not fit on one device
-            memory.check_batch_fits(task.to(trainer.strategy.root_device), batches, config)
+            _rehearse(trainer, task, batches, config)
 
     with run_folder.reporting_a_full_disk(output_dir), ExitStack() as stack:
         if rank_zero_only.rank == 0:  # type: ignore[attr-defined]
@@ -90,6 +90,20 @@ def _run(
         if trainer.is_global_zero:
             _export(task, output_dir, resume)
         log.info(f"Finished at step {trainer.global_step}. The results are in {output_dir}")
+
+
+def _rehearse(trainer: Trainer, task: Task, batches: Batches, config: dict[str, Any]) -> None:
+    device = trainer.strategy.root_device
+    trainer.accelerator.setup_device(device)
+    usage = task.to(device).try_out(move_data_to_device(batches.collate(batches.training_indices[:1] * 2), device))
+    backend = config["attention"]["backend"]
+    if usage is not None and backend == "flash" and (usage.missed or not usage.layers):
+        raise InputError(
+            f"attention.backend: flash allows only the kernels, and auto anything. In a trial pass, {usage}"
+        )
+    if usage is not None and backend != "sdpa":
+        log.info(f"In a trial pass, {usage}")
+    memory.check_batch_fits(task, batches, config)
 
 
 def _inherited(
@@ -123,7 +137,7 @@ def _announce(task: Task, batches: Batches, trainer: Trainer, backend: str) -> N
 
 
 def _check_checkpoint(resume: ResumePoint, config: dict[str, Any], task: Task, output_dir: Path) -> list[str]:
-    changes = resuming.changed_settings(resume, config, task.objective(), task.state_dict())
+    changes = resuming.changed_settings(resume, config, task.objective(), task.without_frozen(task.state_dict()))
     # A forgotten data= would train on the digits, and then prune the checkpoints of the real run.
     if resume.config["data"]["_target_"] != config["data"]["_target_"] and checkpoints.saved_in(output_dir):
         raise InputError(
@@ -158,7 +172,8 @@ def _build_trainer(
     settings = hydra.utils.instantiate(config["trainer"], _convert_="all")
     # Lightning would skip a run that has no step left, and the Supervisor may still owe that step's samples.
     settings["max_steps"] = max(settings["max_steps"], steps_done + 1)
-    plugins: list[Any] = [checkpoints.CheckpointWriter({"config": config, "objective": task.objective()})]
+    record = {"config": config, "objective": task.objective(), "data": task.data_record()}
+    plugins: list[Any] = [checkpoints.CheckpointWriter(record)]
     if SLURMEnvironment.detect() and not TorchElasticEnvironment.detect():
         plugins.append(SLURMEnvironment(auto_requeue=False))  # its signal handler would save in the middle of a step
     loggers = [
@@ -196,5 +211,5 @@ def _export(task: Task, output_dir: Path, resume: ResumePoint | None) -> None:
     """From the newest checkpoint, where the weights are whole even if the run sharded them."""
     candidates = checkpoints.saved_in(output_dir) or ([resume.path] if resume else [])
     if candidates:
-        weights = checkpoints.final_weights(checkpoints.read(candidates[-1]))
-        run_folder.replace_export(output_dir, lambda folder: task.export(weights, folder))
+        checkpoint = checkpoints.read(candidates[-1])
+        run_folder.replace_export(output_dir, lambda folder: exports.write(task, checkpoint, folder))

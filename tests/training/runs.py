@@ -9,10 +9,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy
 import torch
+from PIL import Image
 
 from fa_modules.training import train
 from fa_modules.training.cli import main
+from fa_modules.training.sampling import cli as sampling
 
 ROOT = Path(__file__).parents[2]
 SHORT = [
@@ -129,3 +132,16 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return str(probe.getsockname()[1])
+
+
+def sample(source, output, *flags):
+    """`fa-sample` in this process. Gives the pixels of each image in `output` but the grid, by file name."""
+    sampling.main([str(source), "--output", str(output), "--steps", "2", "--device", "cpu", *map(str, flags)])
+    paths = [path for path in sorted(output.glob("*.png")) if not path.name.startswith("grid")]
+    return {path.name: torch.tensor(numpy.array(Image.open(path))).int() for path in paths}
+
+
+def assert_same_pictures(first, second):
+    """Another order of sums may round a value the other way."""
+    assert first
+    torch.testing.assert_close(first, second, rtol=0, atol=1)

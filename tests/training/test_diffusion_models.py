@@ -1,7 +1,5 @@
 """Targets, text encoders, fine-tuning, and exports that stock diffusers loads."""
 
-import string
-
 import diffusers
 import pytest
 import torch
@@ -15,19 +13,17 @@ from fa_modules.training.diffusion.targets import make_target
 from fa_modules.training.diffusion.text import Letters, load_text_encoder
 from fa_modules.training.errors import InputError
 from tests.training.runs import DIT, SAMPLES, UNET, checkpoint, metrics, run
+from tests.training.tiny_models import TINY_ENCODER, save_ddpm, tiny_stable_diffusion, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::fa_modules.FallbackWarning")
 
 CPU = torch.device("cpu")
 UNCONDITIONAL = ["model=unet", *UNET, "model.attention_levels=[false,true]"]
-TINY_ENCODER = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase]
-    pieces += [f"##{letter}" for letter in string.ascii_lowercase]
-    return transformers.BertTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, model_max_length=12)
+    return tiny_tokenizer()
 
 
 @pytest.fixture(scope="module")
@@ -163,20 +159,8 @@ def test_a_text_conditioned_export_loads_part_by_part_and_can_be_fine_tuned(tmp_
     assert metrics(again)[-1]["validation/loss"] == pytest.approx(metrics(first)[-1]["validation/loss"], rel=1e-5)
 
 
-def test_stable_diffusion_is_fine_tuned_on_latents_and_exported_whole(tmp_path, tokenizer):
-    small = {"block_out_channels": (8, 8), "norm_num_groups": 4, "layers_per_block": 1}
-    levels = {"down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"), "up_block_types": ("UpBlock2D",) * 2}
-    vae_levels = {"down_block_types": ("DownEncoderBlock2D",) * 2, "up_block_types": ("UpDecoderBlock2D",) * 2}
-    original = diffusers.StableDiffusionPipeline(
-        vae=diffusers.AutoencoderKL(**small, **vae_levels),
-        text_encoder=transformers.CLIPTextModel(transformers.CLIPTextConfig(vocab_size=len(tokenizer), **TINY_ENCODER)),
-        tokenizer=tokenizer,
-        unet=diffusers.UNet2DConditionModel(**small, **levels, cross_attention_dim=8, attention_head_dim=2),
-        scheduler=diffusers.PNDMScheduler(beta_schedule="scaled_linear", skip_prk_steps=True, steps_offset=1),
-        safety_checker=None,
-        feature_extractor=None,
-        requires_safety_checker=False,
-    )
+def test_stable_diffusion_is_fine_tuned_on_latents_and_exported_whole(tmp_path):
+    original = tiny_stable_diffusion()
     original.save_pretrained(tmp_path / "original")
     with pytest.raises(InputError, match=r"data.channels: expected 3 for"):
         run(tmp_path / "run", f"model.pretrained={tmp_path}/original", "data.channels=1")
@@ -194,13 +178,6 @@ def test_stable_diffusion_is_fine_tuned_on_latents_and_exported_whole(tmp_path, 
     assert torch.equal(tuned.scheduler.betas, original.scheduler.betas)
     assert tuned.scheduler.config.prediction_type == "v_prediction"
     assert tuned("one", num_inference_steps=2, output_type="np").images.shape == (1, 8, 8, 3)
-
-
-def save_ddpm(folder, scheduler, **settings):
-    levels = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",), "block_out_channels": (8,)}
-    unet = diffusers.UNet2DModel(8, in_channels=1, out_channels=1, norm_num_groups=4, **levels, **settings)
-    diffusers.DDPMPipeline(unet, scheduler).save_pretrained(folder)
-    return f"model.pretrained={folder}"
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 
 import pytest
+from PIL import Image
 
 from tests.training.runs import ROOT, SHORT, UNET, finish, losses, start
 
@@ -34,9 +35,9 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("publish", [wheel, git_url])
-def test_fa_train_runs_once_installed(tmp_path, device, publish):
-    source, site, work = tmp_path / "source", tmp_path / "site", tmp_path / "work"
+def installed(tmp_path, device, publish):
+    """A function that runs a command of the installed package in the folder `work`."""
+    source, site = tmp_path / "source", tmp_path / "site"
     for name in ("fa_modules", "kernels", "configs"):  # a copy, since a build writes beside its sources
         shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
@@ -47,10 +48,25 @@ def test_fa_train_runs_once_installed(tmp_path, device, publish):
     assert sorted(path.name.split("-")[0] for path in site.iterdir()) == ["bin", "fa_modules", "fa_modules"]
     assert files_in(site / "fa_modules") == files_in(ROOT / "fa_modules")
 
-    work.mkdir()
-    on_gpu = device.type == "cuda"
-    settings = [*SHORT, *UNET, "attention=flash", *(["trainer=gpu", "attention.backend=flash"] if on_gpu else [])]
     paths = os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])
-    output = finish(start(site / "bin" / "fa-train", *settings, cwd=work, gpu=on_gpu, PYTHONPATH=paths))
-    (folder,) = work.glob("outputs/*")
+    place = {"cwd": tmp_path / "work", "gpu": device.type == "cuda", "PYTHONPATH": paths}
+    return lambda name, *arguments: finish(start(site / "bin" / name, *arguments, **place))
+
+
+def test_fa_train_runs_from_a_git_url(tmp_path, device):
+    command, on_gpu = installed(tmp_path, device, git_url), device.type == "cuda"
+    (tmp_path / "work").mkdir()
+    output = command("fa-train", *SHORT, *UNET, *(["trainer=gpu", "attention.backend=flash"] if on_gpu else []))
+    (folder,) = tmp_path.glob("work/outputs/*")
     assert f"Attention: {'flash' if on_gpu else 'reference'}" in output and list(losses(folder)) == [1, 2]
+
+
+def test_the_example_of_an_own_model_trains_resumes_and_samples_from_a_wheel(tmp_path, device):
+    command = installed(tmp_path, device, wheel)
+    work = shutil.copytree(ROOT / "examples" / "own_model", tmp_path / "work")
+    job = ["--config-dir", "conf", *SHORT, "trainer=auto", "model=my_unet", "data=my_shapes", "output_dir=run"]
+    command("fa-train", *job)
+    assert "Resuming from" in command("fa-train", *job, "ckpt_path=last", "trainer.max_steps=3")
+    assert list(losses(work / "run")) == [1, 2, 3]
+    command("fa-sample", "run", "--prompt", "2", "--count", "1", "--steps", "2")
+    assert Image.open(work / "samples" / "2-seed0-000.png").size == (16, 16)

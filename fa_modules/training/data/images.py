@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
-from torch.utils.data import Dataset
 
+from fa_modules.training.data.samples import Samples
 from fa_modules.training.errors import require, require_int
 
 MAX_IMAGE_SIZE = 8192
 DIGIT_NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 
-class CaptionedImages(Dataset):
+class CaptionedImages(Samples):
     """`read(index)` gives a square uint8 image, channels first. A batch has values from -1 to 1, and captions."""
 
     def __init__(
@@ -27,8 +27,9 @@ class CaptionedImages(Dataset):
         flip: bool = False,
     ) -> None:
         check_shape(image_size, channels)
-        self.read, self.captions, self.image_size, self.channels, self.flip = read, captions, image_size, channels, flip
-        self.distinct_captions = [caption for caption in dict.fromkeys(names or captions) if caption]
+        distinct = [caption for caption in dict.fromkeys(names or captions) if caption]
+        super().__init__((channels, image_size, image_size), "captions" if distinct else None, distinct)
+        self.read, self.captions, self.flip = read, captions, flip
 
     def __len__(self) -> int:
         return len(self.captions)

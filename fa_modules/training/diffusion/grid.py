@@ -1,5 +1,6 @@
-"""The picture of samples."""
+"""Samples as pictures."""
 
+import math
 import textwrap
 
 import torch
@@ -9,18 +10,23 @@ from torch import Tensor
 SMALLEST_CELL, GAP, LINE_HEIGHT, LETTER_WIDTH = 56, 4, 12, 5
 
 
-def draw_grid(images: Tensor, captions: list[str]) -> Image.Image:
-    """Lay out `[n, channels, size, size]` images with values from -1 to 1 in rows, one column for each caption."""
-    pixels = ((images.nan_to_num() + 1) * 127.5).round().to(torch.uint8).expand(-1, 3, -1, -1).permute(0, 2, 3, 1)
-    size = images.shape[-1]
-    cell = size * -(-SMALLEST_CELL // size)
-    headings = [textwrap.wrap(caption, cell // LETTER_WIDTH, max_lines=3, placeholder="...") for caption in captions]
-    top, pitch = GAP + LINE_HEIGHT * max(map(len, headings)), cell + GAP
-    grid = Image.new("RGB", (GAP + pitch * len(captions), top + pitch * (len(images) // len(captions))), "white")
+def as_image(sample: Tensor) -> Image.Image:
+    """From `[1 or 3, height, width]`, with values from -1 to 1."""
+    pixels = ((sample.nan_to_num() + 1) * 127.5).round().to(torch.uint8).permute(1, 2, 0).squeeze(-1)
+    return Image.fromarray(pixels.contiguous().numpy())
+
+
+def draw_grid(samples: Tensor, captions: list[str]) -> Image.Image:
+    """Lay the samples out in rows, with one column for each caption."""
+    zoom = math.ceil(SMALLEST_CELL / samples.shape[-1])
+    height, width = (zoom * size for size in samples.shape[-2:])
+    headings = [textwrap.wrap(caption, width // LETTER_WIDTH, max_lines=3, placeholder="...") for caption in captions]
+    top, rows = GAP + LINE_HEIGHT * max(map(len, headings)), math.ceil(len(samples) / len(captions))
+    grid = Image.new("RGB", (GAP + (width + GAP) * len(captions), top + (height + GAP) * rows), "white")
     for column, lines in enumerate(headings):
-        ImageDraw.Draw(grid).multiline_text((GAP + pitch * column, 1), "\n".join(lines), "black", spacing=2)
-    for index, image in enumerate(pixels):
+        ImageDraw.Draw(grid).multiline_text((GAP + (width + GAP) * column, 1), "\n".join(lines), "black", spacing=2)
+    for index, sample in enumerate(samples):
         row, column = divmod(index, len(captions))
-        enlarged = Image.fromarray(image.contiguous().numpy()).resize((cell, cell), Image.Resampling.NEAREST)
-        grid.paste(enlarged, (GAP + pitch * column, top + pitch * row))
+        enlarged = as_image(sample).resize((width, height), Image.Resampling.NEAREST)
+        grid.paste(enlarged, (GAP + (width + GAP) * column, top + (height + GAP) * row))
     return grid

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fa_modules.training.diffusion.text import TextEncoder
+from fa_modules.training.errors import require
 
 LR_TIMES_WIDTH = 0.128  # Adam's stable rate falls in proportion to the width
 FINE_TUNING_LR = 1e-5
@@ -17,18 +18,30 @@ class DiffusionModel:
     """Not a module, so that the frozen parts stay out of checkpoints, the optimiser and DDP."""
 
     network: nn.Module  # called like a diffusers UNet
-    sample_shape: tuple[int, int, int]  # of what the network sees: pixels, or latents
+    sample_shape: tuple[int, ...]  # of what the network sees: pixels, or latents
     default_lr: float
     text_encoder: TextEncoder | None = None
     vae: Any = None
     scheduler_config: dict[str, Any] | None = None  # the noise schedule that pretrained weights know
     pipeline: Any = None  # the pretrained pipeline that an export goes back into
 
-    def conditioning(self, captions: list[str], device: torch.device) -> dict[str, Tensor | None]:
+    @property
+    def is_conditional(self) -> bool:
+        return self.text_encoder is not None
+
+    def check_prompts(self, prompts: list[str]) -> None:
+        require(self.is_conditional, "task.prompts", "none, since this model reads no captions", prompts)
+
+    def conditioning(self, conditions: list[str] | Tensor, device: torch.device) -> dict[str, Tensor | None]:
+        """The network's keyword arguments."""
         if self.text_encoder is None:
             return {}
-        tokens, mask = self.text_encoder(captions, device)
+        assert isinstance(conditions, list)
+        tokens, mask = self.text_encoder(conditions, device)
         return {"encoder_hidden_states": tokens, "encoder_attention_mask": mask}
+
+    def predict(self, network: nn.Module, noisy: Tensor, timesteps: Tensor, conditioning: dict[str, Any]) -> Tensor:
+        return network(noisy, timesteps, **conditioning, return_dict=False)[0]
 
     @torch.no_grad()
     def encode(self, pixels: Tensor) -> Tensor:

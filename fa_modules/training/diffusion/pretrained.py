@@ -6,7 +6,7 @@ from typing import Any
 
 from diffusers import AutoencoderKL, DDPMScheduler, DiffusionPipeline, UNet2DConditionModel, UNet2DModel
 
-from fa_modules.training.data.images import CaptionedImages
+from fa_modules.training.data.samples import Samples
 from fa_modules.training.diffusion.model import FINE_TUNING_LR, DiffusionModel
 from fa_modules.training.diffusion.text import Letters, PretrainedText, TextEncoder
 from fa_modules.training.errors import InputError, require
@@ -16,7 +16,7 @@ EXPECTED = "a UNet2DModel, a DDPM or Stable Diffusion 1 or 2 pipeline, or an exp
 log = logging.getLogger(__name__)
 
 
-def load_pretrained(name: str, data: CaptionedImages) -> DiffusionModel:
+def load_pretrained(name: str, data: Samples) -> DiffusionModel:
     try:
         model = _load(_whole_checkpoint(name), data.image_size)
     except OSError as error:

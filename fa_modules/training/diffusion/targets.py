@@ -23,7 +23,7 @@ class Ddim:
 
     def __init__(self, scheduler: Any) -> None:
         betas = {"trained_betas": scheduler.betas.tolist(), "rescale_betas_zero_snr": False}  # DDIM names fewer
-        self._stock = DDIMScheduler.from_config(scheduler.config, **betas)
+        self._stock = DDIMScheduler.from_config(scheduler.config, clip_sample=scheduler.config.clip_sample, **betas)
         self._stock.set_timesteps(len(scheduler))
         self.alphas_cumprod = self._stock.alphas_cumprod
 
@@ -77,7 +77,7 @@ class Flow:
     def corrupt(self, clean: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         time = torch.randn(len(clean), device=clean.device).sigmoid()  # mostly the middle, where there is most to learn
         noise = torch.randn_like(clean)
-        return clean.lerp(noise, time.view(-1, 1, 1, 1)), time * len(self.scheduler), noise - clean
+        return clean.lerp(noise, time.view(-1, *[1] * (clean.ndim - 1))), time * len(self.scheduler), noise - clean
 
     def sampler(self) -> Any:
         return FlowMatchEulerDiscreteScheduler.from_config(self.scheduler.config)

@@ -1,6 +1,7 @@
 """Denoising: the loss, samples and the export."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,16 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
-from fa_modules.training.data.images import CaptionedImages
+from fa_modules import track_attention
+from fa_modules.integrations.report import AttentionUsage
+from fa_modules.training.data.samples import Samples
 from fa_modules.training.diffusion.grid import draw_grid
 from fa_modules.training.diffusion.model import DiffusionModel
+from fa_modules.training.diffusion.own import OwnModel
 from fa_modules.training.diffusion.targets import make_target
 from fa_modules.training.diffusion.text import PretrainedText
 from fa_modules.training.errors import require, require_int, require_number
+from fa_modules.training.exports import WEIGHTS
 from fa_modules.training.task import Task
 
 COLUMNS, MAX_ROWS = 10, 1000
@@ -24,10 +29,12 @@ log = logging.getLogger(__name__)
 
 
 class Diffusion(Task):
+    data_class = Samples
+
     def __init__(
         self,
         model: DiffusionModel,
-        data: CaptionedImages,
+        data: Samples,
         *,
         target: str | None,
         caption_dropout: float,
@@ -37,10 +44,10 @@ class Diffusion(Task):
         guidance_scale: float,
     ) -> None:
         super().__init__(model.network)
-        self.model, self.target = model, make_target(target, model.scheduler_config)
+        self.model, self.data, self.target = model, data, make_target(target, model.scheduler_config)
         exportable = model.pipeline is None or target != "flow"
         require(exportable, "task.target", "noise or v, since Stable Diffusion's pipeline cannot sample a flow", target)
-        self.default_lr = model.default_lr
+        self.default_lr, self.has_lora_pipeline = model.default_lr, model.pipeline is not None
         self.network_class = type(model.network)  # sharding gives the network a class of its own
 
         require_number("task.caption_dropout", caption_dropout, below=1)
@@ -54,52 +61,82 @@ class Diffusion(Task):
         self.caption_dropout, self.guidance_scale = caption_dropout, guidance_scale
         self.sample_rows, self.sampling_steps = sample_rows, sampling_steps
 
-        self.prompts = [""] * COLUMNS
-        if model.text_encoder is None:
-            require(prompts is None, "task.prompts", "null, since this model reads no captions", prompts)
-        elif prompts or data.distinct_captions:
-            self.prompts = [str(prompt) for prompt in prompts or data.distinct_captions[:COLUMNS]]
+        self.prompts = [str(prompt) for prompt in prompts or (data.prompts if model.is_conditional else [])]
+        if self.prompts:
+            model.check_prompts(self.prompts)
         else:
-            log.warning("The model reads captions, but the data has none: it will learn without them.")
+            self.prompts = [""] * COLUMNS
+            if model.is_conditional:
+                log.warning("The model reads captions, but none are given: it goes without them.")
+        if model.text_encoder is not None:
+            require(data.condition != "tensors", "model.text_encoder", "null for this data", "an encoder")
+        if not data.are_images and self.target.name != "flow":
+            self.target.scheduler.register_to_config(clip_sample=False)  # only pixels have a fixed range
 
     def objective(self) -> dict[str, str]:
-        return {"target": self.target.name, "schedule": self.target.describe_schedule()}
+        return {"target": self.target.name, "schedule": self.target.describe_schedule()} | super().objective()
+
+    def data_record(self) -> dict[str, Any]:
+        return self.data.record()
+
+    def try_out(self, batch: Any) -> AttentionUsage | None:
+        if not isinstance(self.model, OwnModel):
+            return None
+        with self.rehearsing(), torch.no_grad(), track_attention(self.network) as usage:
+            self.loss(self.network, batch)
+            if any(self.prompts):  # a label that the model lacks would otherwise stop the run at its first picture
+                self.loss(self.network, (batch[0][:1].expand(len(self.prompts), *self.data.sample_shape), self.prompts))
+        return usage
 
     def loss(self, network: nn.Module, batch: Any) -> dict[str, Tensor]:
-        pixels, captions = batch
-        noisy, timesteps, target = self.target.corrupt(self.model.encode(pixels))
-        dropped = (torch.rand(len(captions)) < self.caption_dropout).tolist()  # guidance needs the uncaptioned case
-        captions = ["" if drop else caption for caption, drop in zip(captions, dropped, strict=True)]
-        prediction = network(noisy, timesteps, **self.model.conditioning(captions, noisy.device), return_dict=False)[0]
+        samples, conditions = batch
+        noisy, timesteps, target = self.target.corrupt(self.model.encode(samples))
+        dropped = (torch.rand(len(conditions)) < self.caption_dropout).tolist()  # guidance needs the uncaptioned case
+        if self.model.text_encoder is not None:
+            conditions = ["" if drop else caption for caption, drop in zip(conditions, dropped, strict=True)]
+        prediction = self.model.predict(network, noisy, timesteps, self.model.conditioning(conditions, noisy.device))
         return {"loss": mse_loss(prediction.float(), target)}
 
+    def is_guided(self, prompts: list[str]) -> bool:
+        return self.model.text_encoder is not None and any(prompts) and self.guidance_scale != 1
+
     @torch.no_grad()
-    def sample(self, network: nn.Module, prompts: list[str]) -> Tensor:
-        """One image for each prompt, with values from -1 to 1."""
-        guided = any(prompts) and self.guidance_scale != 1
+    def sample(
+        self,
+        network: nn.Module,
+        prompts: list[str],
+        noise: Tensor | None = None,
+        after_step: Callable[[], Any] = lambda: None,
+    ) -> Tensor:
+        """One sample for each prompt. Images have values from -1 to 1."""
+        guided = self.is_guided(prompts)
         conditioning = self.model.conditioning(prompts + [""] * len(prompts) * guided, self.device)
         sampler = self.target.sampler()
         sampler.set_timesteps(self.sampling_steps)
-        samples = torch.randn(len(prompts), *self.model.sample_shape, device=self.device)
+        samples = torch.randn(len(prompts), *self.model.sample_shape, device=self.device) if noise is None else noise
         for timestep in sampler.timesteps:
             noisy = torch.cat([samples, samples]) if guided else samples
             timesteps = timestep.to(self.device).expand(len(noisy))
-            prediction = network(noisy, timesteps, **conditioning, return_dict=False)[0].float()
+            prediction = self.model.predict(network, noisy, timesteps, conditioning).float()
             if guided:
                 captioned, plain = prediction.chunk(2)
                 prediction = plain.lerp(captioned, self.guidance_scale)
             samples = sampler.step(prediction, timestep, samples).prev_sample
-        return self.model.decode(samples).float().clamp(-1, 1)
+            after_step()
+        samples = self.model.decode(samples).float()
+        return samples.clamp(-1, 1) if self.data.are_images else samples
 
     def preview(self, network: nn.Module, batch_size: int) -> Image.Image | None:
         prompts = self.prompts * self.sample_rows
-        if not prompts:
+        if not prompts or not self.data.are_images:
             return None
         parts = [prompts[start : start + batch_size] for start in range(0, len(prompts), batch_size)]
         return draw_grid(torch.cat([self.sample(network, part).cpu() for part in parts]), self.prompts)
 
     def export(self, weights: dict[str, Tensor], folder: Path) -> None:
-        if not issubclass(self.network_class, ModelMixin):
+        if isinstance(self.model, OwnModel) or not issubclass(self.network_class, ModelMixin):
+            self.target.scheduler.save_pretrained(folder / "scheduler")
+            torch.save(weights, folder / WEIGHTS)
             return
         with torch.device("meta"):
             unet = self.network_class.from_config(self.network.config)  # type: ignore[attr-defined]

@@ -13,6 +13,7 @@ from fa_modules.training.errors import InputError
 
 class TextEncoder(Protocol):
     width: int
+    max_length: int
 
     def __call__(self, captions: list[str], device: torch.device) -> tuple[Tensor, Tensor | None]:
         """Tokens `[batch, length, width]`, and the mask `[batch, length]` that is false at their padding."""
@@ -22,7 +23,7 @@ class Letters:
     """A token for each UTF-8 byte: its value and its position, both one-hot. The network learns what they mean."""
 
     POSITIONS = 64
-    width = 256 + POSITIONS
+    width, max_length = 256 + POSITIONS, POSITIONS
 
     def __call__(self, captions: list[str], device: torch.device) -> tuple[Tensor, Tensor]:
         # The leading zero byte gives an empty caption something to attend to.

@@ -11,14 +11,14 @@ from torch.utils.checkpoint import checkpoint
 
 from fa_modules import CrossAttention, SelfAttention
 from fa_modules.training.attention import Attention
-from fa_modules.training.data.images import CaptionedImages
+from fa_modules.training.data.samples import Samples
 from fa_modules.training.diffusion.model import LR_TIMES_WIDTH, DiffusionModel
 from fa_modules.training.diffusion.text import load_text_encoder
 from fa_modules.training.errors import require, require_int, require_number
 
 
 def dit(
-    data: CaptionedImages,
+    data: Samples,
     attention: Attention,
     *,
     text_encoder: str | None,

@@ -5,7 +5,7 @@ from typing import Any
 from diffusers import UNet2DConditionModel, UNet2DModel
 
 from fa_modules.training.attention import Attention
-from fa_modules.training.data.images import CaptionedImages
+from fa_modules.training.data.samples import Samples
 from fa_modules.training.diffusion.model import LR_TIMES_WIDTH, DiffusionModel
 from fa_modules.training.diffusion.pretrained import load_pretrained
 from fa_modules.training.diffusion.text import load_text_encoder
@@ -15,7 +15,7 @@ NORM_GROUPS = 8
 
 
 def unet(
-    data: CaptionedImages,
+    data: Samples,
     attention: Attention,
     *,
     pretrained: str | None,

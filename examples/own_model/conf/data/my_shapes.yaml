@@ -1,0 +1,3 @@
+_target_: my_shapes.Shapes
+count: 3000
+size: 16

@@ -1,0 +1,1 @@
+"""`fa-sample`: images from a run, a checkpoint or an export."""

@@ -1,0 +1,3 @@
+from fa_modules.training.sampling.cli import main
+
+main()
