@@ -3,15 +3,20 @@
 import triton
 import triton.language as tl
 
+from fa_modules.core.problem import SEED_STEP_PER_SAMPLE
+
 from ..arguments import Call
 from .sequences import SeqInfo
+
+SAMPLE_STEP = tl.constexpr(SEED_STEP_PER_SAMPLE)
 
 
 @triton.jit
 def dropout_state(call: Call, seq: SeqInfo, V: tl.constexpr) -> tl.tuple:
     """Two random words for this sample and head, from Philox, and the threshold below which a hash means keep."""
     if V.dropout:
-        row_word, column_word, _, _ = tl.randint4x(tl.load(call.seed), seq.batch * seq.sizes.heads + seq.head)
+        seed = tl.load(call.seed) + tl.cast(seq.batch, tl.int64) * SAMPLE_STEP + seq.head
+        row_word, column_word, _, _ = tl.randint4x(seed, tl.cast(0, tl.int32))
         level = tl.minimum(tl.cast(call.keep_rate, tl.float32) * 4294967296.0, 4294967040.0).to(tl.uint32)
         rng = (row_word.to(tl.uint32, bitcast=True), column_word.to(tl.uint32, bitcast=True), level)
     else:

@@ -18,14 +18,19 @@ CASES = {
         cases.replicas_agree_under_dropout_whatever_their_seeds,
         cases.compiled,
     ],
-    (3,): [*ON_ANY_LINE, cases.a_mask_that_is_sharded_too, cases.packed_tokens],
-    (2, 2): [cases.two_dimensions_of_ranks],
+    (3,): [
+        *ON_ANY_LINE,
+        cases.a_mask_that_is_sharded_too,
+        cases.packed_tokens,
+        cases.the_kernels_drop_what_one_process_drops,
+    ],
+    (2, 2): [cases.two_dimensions_of_ranks, cases.the_kernels_drop_what_one_process_drops],
 }
 
 
 @pytest.mark.parametrize("mesh_shape", CASES, ids=str)
 def test_ranks_give_what_one_process_gives(mesh_shape, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    multiprocessing.set_forkserver_preload([cases.__name__])  # so that the ranks import PyTorch once, together
+    multiprocessing.set_forkserver_preload([cases.__name__, "torch._dynamo"])  # imported once for all ranks
     arguments = (mesh_shape, CASES[mesh_shape], tmp_path)
     torch.multiprocessing.start_processes(cases.run_rank, arguments, math.prod(mesh_shape), start_method="forkserver")
