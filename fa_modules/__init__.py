@@ -21,6 +21,9 @@ from fa_modules.integrations.swap import restore_attention, swap_attention
 from fa_modules.integrations.tracking import track_attention
 from fa_modules.moved import moved_module as __getattr__  # noqa: F401
 from fa_modules.padding import Padding
+from fa_modules.reporting.machine import version_of
+
+__version__ = version_of("fa-modules")
 
 __all__ = [
     "AttentionPairBias",

@@ -13,6 +13,7 @@ from fa_modules.bench.contenders import DTYPES, options_of, ours
 from fa_modules.bench.layers import errors_against_float64
 from fa_modules.bench.problem import Draw, make_problem
 from fa_modules.bench.workloads import Workload
+from fa_modules.core.torch_internals import MISSING
 from fa_modules.reporting.machine import describe_machine
 
 
@@ -63,6 +64,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     device = parser.parse_args(argv).device
     for name, value in describe_machine(device).items():
         print(f"{name:<13} {value}")
+    for name, consequence in MISSING.items():
+        print(f"This PyTorch has no {name}, so {consequence}.")
     print("\nChecking output and gradients against float64. New kernels take some seconds each to compile.\n")
 
     failures = on_kernels = 0

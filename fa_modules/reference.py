@@ -74,16 +74,16 @@ def softmax(scores: Tensor, return_lse: bool) -> tuple[Tensor, Tensor | None]:
     """Weights and log-sum-exp. A row with no key to see has zero weights, −inf, and no gradient."""
     if scores.shape[-1] == 0:
         return scores, scores.logsumexp(-1) if return_lse else None
-    peak = scores.detach().amax(-1, keepdim=True)
-    empty = peak == -math.inf
+    row_max = scores.detach().amax(-1, keepdim=True)
+    empty = row_max == -math.inf
     may_be_empty = not is_free_to_read(empty) or bool(empty.any())
     if may_be_empty:
         scores = scores.masked_fill(empty, 0)
     weights = scores.softmax(-1)
     lse = None
     if return_lse:
-        # The peak is kept out of it: beside a bias of -1e9, the total has no digits left to rebuild a gradient from.
-        lse = peak.squeeze(-1) + (scores - peak.masked_fill(empty, 0)).logsumexp(-1)
+        # The row maximum is added last: beside a bias of -1e9, a log-sum-exp has no digits left for the gradient.
+        lse = row_max.squeeze(-1) + (scores - row_max.masked_fill(empty, 0)).logsumexp(-1)
     return weights.masked_fill(empty, 0) if may_be_empty else weights, lse
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils import checkpoint
 
-from fa_modules.backends.dispatch import Plan
+from fa_modules.backends.dispatch import Decision
 from fa_modules.core.problem import Inputs
 from fa_modules.functional import observers
 
@@ -22,7 +22,7 @@ from fa_modules.functional import observers
 class CapturedCall(NamedTuple):
     name: str
     inputs: Inputs  # detached
-    plan: Plan
+    plan: Decision
     grad_out: Tensor | None = None  # None if the loss sends no gradient there
 
 
@@ -31,7 +31,7 @@ def capture_calls(model: nn.Module, compute_loss: Callable[[], Tensor]) -> list[
     edges: dict[int, GradientEdge] = {}
     repeats: Counter[str] = Counter()
 
-    def record(call: observers.Call) -> None:
+    def record(call: observers.FinishedCall) -> None:
         if call.out.numel() == 0 or call.inputs.k.numel() == 0:
             return
         if call.out.requires_grad:

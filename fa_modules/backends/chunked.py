@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fa_modules import reference
-from fa_modules.backends.derivatives import Block, BlockFunction, Program, Slot, Tensors
+from fa_modules.backends.derivatives import Block, BlockFunction, Blockwise, Tensors, TensorSpec
 from fa_modules.core.problem import Inputs, Options
 
 ROW_DIMS = {"q": -3, "bias": -2, "mask": -2, "query_mask": -1}
@@ -24,7 +24,7 @@ def count_scores(inputs: Inputs) -> int:
     return math.prod(inputs.q.shape[:-1]) * inputs.k.shape[-3]
 
 
-class ChunkedAttention(Program):
+class ChunkedAttention(Blockwise):
     """From the fields of `Inputs` to the output, and the log-sum-exp if asked for."""
 
     def __init__(self, inputs: Inputs, options: Options) -> None:
@@ -33,12 +33,12 @@ class ChunkedAttention(Program):
         *self.batch, self.q_len, self.heads, _ = inputs.q.shape
         self.k_len = inputs.k.shape[-3]
         self.inputs = [
-            Slot(() if x is None else x.shape, ROW_DIMS.get(name))
+            TensorSpec(() if x is None else x.shape, ROW_DIMS.get(name))
             for name, x in zip(Inputs._fields, inputs, strict=True)
         ]
-        self.outputs = [Slot((*inputs.q.shape[:-1], inputs.v.shape[-1]), -3)]
+        self.outputs = [TensorSpec((*inputs.q.shape[:-1], inputs.v.shape[-1]), -3)]
         if options.return_lse:
-            self.outputs.append(Slot((*self.batch, self.heads, self.q_len), -1))
+            self.outputs.append(TensorSpec((*self.batch, self.heads, self.q_len), -1))
 
     def blocks(self) -> list[Block]:
         """Whole samples where they fit, else some queries of one sample."""

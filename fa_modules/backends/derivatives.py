@@ -1,7 +1,7 @@
 """Runs a function block by block, and its derivatives of every order likewise, so that memory stays linear.
 
-A `Program` is a function of tensors whose results are the sum of what its blocks give. Its derivatives are then
-programs over the same blocks, which recompute what they need. One autograd function, `apply`, serves them all.
+A `Blockwise` program is a function of tensors whose results are the sum of what its blocks give. Its derivatives are
+then programs over the same blocks, which recompute what they need. One autograd function, `apply`, serves them all.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ class Block(NamedTuple):
     rows: slice
 
 
-class Slot(NamedTuple):
+class TensorSpec(NamedTuple):
     """An input or output: its batch dimensions come first, and `row_dim`, if any, runs over the queries."""
 
     shape: Sequence[int]
@@ -35,9 +35,9 @@ class Slot(NamedTuple):
         return x[tuple(index)]
 
 
-class Program:
-    inputs: Sequence[Slot]
-    outputs: Sequence[Slot]
+class Blockwise:
+    inputs: Sequence[TensorSpec]
+    outputs: Sequence[TensorSpec]
 
     def blocks(self) -> list[Block]:
         raise NotImplementedError
@@ -49,21 +49,21 @@ class Program:
     def run(self, tensors: Tensors) -> tuple[Tensor, ...]:
         totals: list[Tensor] = []
         for block in self.blocks():
-            parts = [x if x is None else slot.select(x, block) for slot, x in zip(self.inputs, tensors, strict=True)]
+            parts = [x if x is None else spec.select(x, block) for spec, x in zip(self.inputs, tensors, strict=True)]
             with without_autocast(tensors[0].device):  # it would reach the derivatives' matmuls too
                 results = self.for_block(block, tensors)(parts)
             totals = totals or [
-                x.new_zeros(slot.shape, dtype=torch.promote_types(x.dtype, torch.float32))
-                for slot, x in zip(self.outputs, results, strict=True)
+                x.new_zeros(spec.shape, dtype=torch.promote_types(x.dtype, torch.float32))
+                for spec, x in zip(self.outputs, results, strict=True)
             ]
-            for slot, total, x in zip(self.outputs, totals, results, strict=True):
-                slot.select(total, block).add_(x)
+            for spec, total, x in zip(self.outputs, totals, results, strict=True):
+                spec.select(total, block).add_(x)
         return tuple(total.to(x.dtype) for total, x in zip(totals, results, strict=True))
 
-    def vjp(self, wrt: Sequence[int], seeded: Sequence[int]) -> "Program":
+    def vjp(self, wrt: Sequence[int], seeded: Sequence[int]) -> "Blockwise":
         return Vjp(self, wrt, seeded)
 
-    def jvp(self, wrt: Sequence[int]) -> "Program":
+    def jvp(self, wrt: Sequence[int]) -> "Blockwise":
         return Jvp(self, wrt)
 
     def vmap(self, size: int, dims: Sequence[int | None], tensors: Tensors) -> Sequence[Tensor]:
@@ -74,15 +74,15 @@ class Program:
             results.append(apply(self.renewed(sample), sample))
         return [torch.stack(samples) for samples in zip(*results, strict=True)]
 
-    def renewed(self, tensors: Tensors) -> "Program":
+    def renewed(self, tensors: Tensors) -> "Blockwise":
         """This program for other tensors, without anything that it remembers from a run."""
         return self
 
 
-class Vjp(Program):
+class Vjp(Blockwise):
     """From `primal`'s inputs and the gradients of its `seeded` outputs, to the gradients of its inputs `wrt`."""
 
-    def __init__(self, primal: Program, wrt: Sequence[int], seeded: Sequence[int]) -> None:
+    def __init__(self, primal: Blockwise, wrt: Sequence[int], seeded: Sequence[int]) -> None:
         self.primal, self.wrt, self.seeded = primal, wrt, seeded
         self.inputs = [*primal.inputs, *(primal.outputs[i] for i in seeded)]
         self.outputs = [primal.inputs[i] for i in wrt]
@@ -104,10 +104,10 @@ class Vjp(Program):
         return gradients
 
 
-class Jvp(Program):
+class Jvp(Blockwise):
     """From `primal`'s inputs and the tangents of its inputs `wrt`, to the tangents of its outputs."""
 
-    def __init__(self, primal: Program, wrt: Sequence[int]) -> None:
+    def __init__(self, primal: Blockwise, wrt: Sequence[int]) -> None:
         self.primal, self.wrt = primal, wrt
         self.inputs = [*primal.inputs, *(primal.inputs[i] for i in wrt)]
         self.outputs = primal.outputs
@@ -148,12 +148,12 @@ def _grad(results: Tensors, arguments: Tensors, seeds: Tensors, create_graph: bo
     return torch.autograd.grad(results, arguments, seeds, create_graph=create_graph, materialize_grads=True)
 
 
-def apply(program: Program, tensors: Tensors) -> tuple[Tensor, ...]:
+def apply(program: Blockwise, tensors: Tensors) -> tuple[Tensor, ...]:
     """Run a program as one step that autograd and `torch.func` can transform in every way."""
     return _Apply.apply(program, *tensors)
 
 
-def pull_back(program: Program, tensors: Tensors, needed: Sequence[bool], grads: Tensors) -> list[Tensor | None]:
+def pull_back(program: Blockwise, tensors: Tensors, needed: Sequence[bool], grads: Tensors) -> list[Tensor | None]:
     """The gradient of each input that needs one, itself differentiable. None in `grads` stands for zeros."""
     wrt = [i for i, is_needed in enumerate(needed) if is_needed]
     seeded = [i for i, grad in enumerate(grads) if grad is not None]
@@ -165,7 +165,7 @@ def pull_back(program: Program, tensors: Tensors, needed: Sequence[bool], grads:
 
 class _Apply(torch.autograd.Function):
     @staticmethod
-    def forward(program: Program, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(program: Blockwise, *tensors: Tensor | None) -> tuple[Tensor, ...]:
         return program.run(tensors)
 
     @staticmethod
@@ -186,5 +186,7 @@ class _Apply(torch.autograd.Function):
         return apply(ctx.program.jvp(wrt), [*ctx.saved_tensors, *(tangents[i] for i in wrt)])
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[int | None, ...], program: Program, *tensors: Tensor | None) -> tuple[Any, ...]:
+    def vmap(
+        info: Any, in_dims: tuple[int | None, ...], program: Blockwise, *tensors: Tensor | None
+    ) -> tuple[Any, ...]:
         return tuple(program.vmap(info.batch_size, in_dims[1:], tensors)), 0

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from fa_modules.backends.chunked import count_scores
 from fa_modules.backends.flash import operators
-from fa_modules.core.checks import check_call
-from fa_modules.core.limits import MAX_LENGTH, check_score_count
-from fa_modules.core.problem import UNBOUNDED, Arithmetic, Inputs, Options, features
-from fa_modules.core.request import Request
+from fa_modules.core.input_checks import check_call
+from fa_modules.core.limits import check_score_count
+from fa_modules.core.problem import Arithmetic, Inputs, Options, Request, features, resolve
 from fa_modules.core.subclasses import unknown_subclass
 from fa_modules.core.torch_internals import autocast_dtype, is_compiling, is_readable, run_while_compiling
 
@@ -23,7 +22,9 @@ class FallbackWarning(UserWarning):
     """`backend="auto"` could not use the kernels. Given once for each reason."""
 
 
-class Plan(NamedTuple):
+class Decision(NamedTuple):
+    """The plan for one call."""
+
     route: Literal["kernels", "fallback", "reference", "stock"]
     reason: str
     options: Options  # unlike the kernels' own, these may have any scale, and a dropout_p of 1
@@ -31,11 +32,11 @@ class Plan(NamedTuple):
     warns: bool = False
 
 
-_plans: dict[tuple[Any, ...], Plan] = {}
+_plans: dict[tuple[Any, ...], Decision] = {}
 _warned: set[str] = set()
 
 
-def plan_for(inputs: Inputs, request: Request) -> Plan:
+def plan_for(inputs: Inputs, request: Request) -> Decision:
     """The plan for a call that is about to run."""
     if is_compiling():
         return _announced(make_plan(inputs, request))
@@ -61,23 +62,23 @@ def forget_plans() -> None:
     _warned.clear()
 
 
-def make_plan(inputs: Inputs, request: Request, holds_scores: bool = True) -> Plan:
+def make_plan(inputs: Inputs, request: Request, holds_scores: bool = True) -> Decision:
     """Check a call and decide how it runs. `holds_scores` is whether the plain reference would see every query."""
     check_call(inputs, request, _shares_offsets(inputs))
     q, _, v = inputs[:3]
-    options = _options(inputs, request)
+    options = resolve(request, inputs)
     checkable = (inputs.key_mask, inputs.query_mask, inputs.cu_seqlens_q)
     reads_values = (request.validate or q.is_cpu) and any(x is not None and x.dtype.is_signed for x in checkable)
 
     if request.backend == "reference":
         if holds_scores and not q.is_meta:
             check_score_count(count_scores(inputs), 'backend="reference" holds all of it, and backend="auto" does not')
-        return Plan("reference", 'backend="reference" was asked for', options, reads_values)
+        return Decision("reference", 'backend="reference" was asked for', options, reads_values)
     if q.is_meta or _is_empty(inputs):
-        return Plan("fallback", "there is nothing to compute", options, reads_values)
+        return Decision("fallback", "there is nothing to compute", options, reads_values)
     if request.backend == "auto" and (subclass := unknown_subclass(inputs)):
         reason = f'the tensor subclass {subclass} has code of its own; backend="flash" gives it our operators instead'
-        return Plan("stock", reason, options, reads_values, warns=True)
+        return Decision("stock", reason, options, reads_values, warns=True)
     if options.out_dtype == torch.float64:
         obstacle: str | None = "the kernels have no float64"
     elif request.backend == "auto" and not q.is_cuda:
@@ -87,9 +88,9 @@ def make_plan(inputs: Inputs, request: Request, holds_scores: bool = True) -> Pl
         used, meets_bf16 = features(inputs, options), _meets_bf16(inputs, options)
         obstacle = _obstacle(q.device, qk_dim, v_dim, options.arithmetic, used, meets_bf16)
     if obstacle is None:
-        return Plan("kernels", "the kernels support this call", options, reads_values)
+        return Decision("kernels", "the kernels support this call", options, reads_values)
     if request.backend == "auto":
-        return Plan("fallback", obstacle, options, reads_values, warns=True)
+        return Decision("fallback", obstacle, options, reads_values, warns=True)
     raise RuntimeError(f'backend="{request.backend}" cannot run this call: {obstacle}. backend="auto" would fall back.')
 
 
@@ -122,43 +123,6 @@ def _is_empty(inputs: Inputs) -> bool:
     return no_segments or inputs.q.numel() == 0 or inputs.v.numel() == 0
 
 
-def _options(inputs: Inputs, request: Request) -> Options:
-    q, k, v = inputs[:3]
-    promoted = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
-    autocast = None if promoted == torch.float64 else autocast_dtype(q.device)  # autocast leaves float64 alone
-    shared_dtype = q.dtype if q.dtype == k.dtype == v.dtype else None
-    left, right = request.window or (None, None)
-    deterministic = request.deterministic
-    return Options(
-        scale=max(operator.index(q.shape[-1]), 1) ** -0.5 if request.scale is None else float(request.scale),
-        arithmetic=_arithmetic(request.precision, shared_dtype, autocast),
-        out_dtype=promoted if autocast is None else autocast,
-        window_left=_bound(left),
-        window_right=0 if request.causal else _bound(right),
-        bottom_right=request.bottom_right or request.causal == "bottom_right",
-        softcap=0.0 if request.softcap is None else float(request.softcap),
-        dropout_p=float(request.dropout_p),
-        return_lse=bool(request.return_lse),
-        deterministic=torch.are_deterministic_algorithms_enabled() if deterministic is None else bool(deterministic),
-        portable=request.backend == "portable",
-    )
-
-
-def _bound(side: int | None) -> int:
-    return UNBOUNDED if side is None or side >= MAX_LENGTH else int(side)
-
-
-def _arithmetic(precision: Any, shared_dtype: torch.dtype | None, autocast: torch.dtype | None) -> Arithmetic:
-    if precision != "auto":
-        return "native" if precision == "bf16" and shared_dtype == torch.bfloat16 else precision
-    target = shared_dtype if autocast is None else autocast
-    if target not in (torch.float16, torch.bfloat16):
-        return "auto"
-    if shared_dtype == target:
-        return "native"
-    return "fp16" if target == torch.float16 else "bf16"
-
-
 def _meets_bf16(inputs: Inputs, options: Options) -> bool:
     dtypes = [options.out_dtype, *(x.dtype for x in inputs if x is not None)]
     return options.arithmetic == "bf16" or torch.bfloat16 in dtypes
@@ -180,7 +144,7 @@ def _obstacle(
     return obstacle
 
 
-def _announced(plan: Plan) -> Plan:
+def _announced(plan: Decision) -> Decision:
     if plan.warns:
         _warn_once(plan.reason)
     return plan

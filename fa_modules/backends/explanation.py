@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from fa_modules.backends import fallback, flash
-from fa_modules.backends.dispatch import Plan
+from fa_modules.backends.dispatch import Decision
 from fa_modules.backends.fallback import fused
 from fa_modules.backends.flash import operators
 from fa_modules.core.problem import Inputs, Options
@@ -25,6 +25,7 @@ class Explanation:
     precision: str  # "auto", "fp16", "bf16", "fp32" or "fp64"
     out_dtype: torch.dtype
     reason: str
+    refusals: tuple[str, ...] = ()  # why each faster family of kernels leaves a pass to the one that runs it
 
     def __str__(self) -> str:
         if self.backend == "reference":
@@ -36,20 +37,22 @@ class Explanation:
         return f"{self.backend} ({how}), precision {self.precision}: {self.reason}"
 
 
-def describe(inputs: Inputs, plan: Plan) -> Explanation:
+def describe(inputs: Inputs, plan: Decision) -> Explanation:
     options = plan.options
     if plan.route == "kernels":
         precision = PRECISION_NAMES[inputs.q.dtype] if options.arithmetic == "native" else options.arithmetic
-        forward, backward = _families(inputs, options)
-        return Explanation("flash", forward, backward, precision, options.out_dtype, plan.reason)
+        problem = _as_kernels_take_it(inputs, options)
+        families, refusals = operators.api().describe(*problem), operators.api().refusals(*problem)
+        return Explanation("flash", families[0], families[1], precision, options.out_dtype, plan.reason, refusals)
     method = "plain" if plan.route == "reference" else fallback.method(inputs, options)
     dtype = fused.dtype_for(inputs, options) if method == "fused" else working_dtype(inputs)
     return Explanation("reference", method, method, PRECISION_NAMES[dtype], options.out_dtype, plan.reason)
 
 
-def _families(inputs: Inputs, options: Options) -> tuple[str, str]:
-    options = options._replace(dropout_p=options.dropout_p % 1)
+def _as_kernels_take_it(inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
+    if options.dropout_p == 1:  # see `run`
+        options = options._replace(dropout_p=0.0)
     inputs, options, _ = flash.as_kernels_take_it(inputs, options)
     if options.dropout_p > 0:
         inputs = inputs._replace(seed=torch.empty(1, dtype=torch.int64, device=inputs.q.device))
-    return operators.api().describe(inputs, options)
+    return inputs, options

@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fa_modules import reference
-from fa_modules.backends.fallback.fused import dtype_for
-from fa_modules.core.problem import UNBOUNDED, Inputs, Options
+from fa_modules.backends.fallback.fused import ACCEPTS, dtype_for
+from fa_modules.core.problem import UNBOUNDED, Inputs, Options, implements
 from fa_modules.core.torch_internals import without_autocast
 
 
 def attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
     """`F.scaled_dot_product_attention` where that can express the call, else the reference."""
-    if options.return_lse or options.softcap or inputs.alibi_slopes is not None or inputs.cu_seqlens_q is not None:
+    if not implements(ACCEPTS, inputs, options):
         return reference.attention(inputs, options)
     dtype = dtype_for(inputs, options)
     query_keep, key_keep = reference.kept_tokens(inputs)

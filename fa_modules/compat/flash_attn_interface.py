@@ -10,8 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from fa_modules.core.checks import check_flags, check_packing, check_tensor
-from fa_modules.core.problem import Inputs
-from fa_modules.core.request import Causal, Request
+from fa_modules.core.problem import Causal, Inputs, Request
 from fa_modules.functional.interface import run
 
 __all__ = [

@@ -1,8 +1,7 @@
 """The sizes that the kernels can index. Past them a call is refused before anything is allocated."""
 
-from fa_modules.core.problem import Inputs
+from fa_modules.core.problem import MAX_LENGTH, Inputs
 
-MAX_LENGTH = 2**28 - 1
 MAX_CHANNELS = 2**23 - 1
 MAX_TILES = 2**31 - 1
 TILE_ROWS = 16

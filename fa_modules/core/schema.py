@@ -1,38 +1,67 @@
-"""`Inputs` and `Options` as the flat arguments of a custom operator."""
+"""`Inputs` and `Options` as the flat arguments of a custom operator.
 
+Exported programs hold their arguments by position. So the fields of the first release come first, then an operator's
+own arguments, and then every later field, with its default.
+"""
+
+import typing
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from fa_modules.core.problem import INPUT_COUNT, Inputs, Options
+from fa_modules.core.problem import Inputs, Options
 
-PROBLEM = (
-    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? mask, Tensor? key_mask, Tensor? query_mask, "
-    "Tensor? alibi_slopes, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? seed, "
-    "float scale, str arithmetic, ScalarType out_dtype, SymInt window_left, SymInt window_right, bool bottom_right, "
-    "float softcap, float dropout_p, bool return_lse, bool deterministic, bool portable"
-)
-PROBLEM_COUNT = INPUT_COUNT + len(Options._fields)
+_FIRST_INPUTS, _FIRST_OPTIONS = 11, 11
+_TYPES = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    float: "float",
+    int: "SymInt",
+    bool: "bool",
+    torch.dtype: "ScalarType",
+}
 
 
-def unflatten(arguments: Sequence[Any]) -> tuple[Any, ...]:
-    """The inputs, the options, and then whatever follows them."""
-    return Inputs(*arguments[:INPUT_COUNT]), Options(*arguments[INPUT_COUNT:PROBLEM_COUNT]), *arguments[PROBLEM_COUNT:]
+def flatten(inputs: Sequence[Any], options: Sequence[Any], *extra: Any) -> tuple[Any, ...]:
+    first = (*inputs[:_FIRST_INPUTS], *options[:_FIRST_OPTIONS])
+    return (*first, *extra, *inputs[_FIRST_INPUTS:], *options[_FIRST_OPTIONS:])
+
+
+def unflatten(arguments: Sequence[Any], extra_count: int = 0) -> tuple[Any, ...]:
+    """The inputs, the options and the extra arguments. PyTorch leaves out the last ones if they have their defaults."""
+    extra_start = _FIRST_INPUTS + _FIRST_OPTIONS
+    later = arguments[extra_start + extra_count :]
+    later_inputs = len(Inputs._fields) - _FIRST_INPUTS
+    inputs = Inputs(*arguments[:_FIRST_INPUTS], *later[:later_inputs])
+    options = Options(*arguments[_FIRST_INPUTS:extra_start], *later[later_inputs:])
+    return inputs, options, *arguments[extra_start : extra_start + extra_count]
+
+
+def _declarations(record: Any, first_count: int) -> list[str]:
+    declarations = []
+    for index, (name, annotation) in enumerate(typing.get_type_hints(record).items()):
+        kind = "str" if typing.get_origin(annotation) is typing.Literal else _TYPES[annotation]
+        default = "" if index < first_count else f"={record._field_defaults[name]!r}"
+        declarations.append(f"{kind} {name}{default}")
+    return declarations
 
 
 def define(name: str, extra_arguments: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Register `real(inputs, options, *extra) -> list[Tensor]` as an operator of `(*inputs, *options, *extra)`."""
+    """Register `real(inputs, options, *extra) -> list[Tensor]` as an operator, to be called with `flatten`'s result."""
+    extra = extra_arguments.split(", ") if extra_arguments else []
+    arguments = flatten(_declarations(Inputs, _FIRST_INPUTS), _declarations(Options, _FIRST_OPTIONS), *extra)
     operator = torch.library.custom_op(
         f"fa_modules::{name}",
-        lambda *arguments: real(*unflatten(arguments)),
+        lambda *arguments: real(*unflatten(arguments, len(extra))),
         mutates_args=(),
-        schema=f"({PROBLEM}{extra_arguments and ', '}{extra_arguments}) -> Tensor[]",
+        schema=f"({', '.join(arguments)}) -> Tensor[]",
     )
-    operator.register_fake(lambda *arguments: fake(*unflatten(arguments)))
+    operator.register_fake(lambda *arguments: fake(*unflatten(arguments, len(extra))))
     return operator
 
 
-def gradients_of_problem(grads: Sequence[Any]) -> tuple[Any, ...]:
-    """The gradients of q, k, v and perhaps the bias, padded to one for each flat argument."""
-    return (*grads, *[None] * (PROBLEM_COUNT - len(grads)))
+def padded_gradients(ctx: Any, grads: Sequence[Any]) -> tuple[Any, ...]:
+    """The gradients of q, k, v and perhaps the bias, then None for each other argument of the operator."""
+    return (*grads, *[None] * (len(ctx.needs_input_grad) - len(grads)))

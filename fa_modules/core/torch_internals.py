@@ -1,7 +1,11 @@
-"""Questions about the mode that PyTorch is in. Some have no public answer, so they are asked in this file only."""
+"""Questions about the mode that PyTorch is in. Some have only a private answer, so they are asked in this file only.
 
+Each private name is looked up once, by `private`, with a slower public way to do without it.
+"""
+
+import operator
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -10,37 +14,64 @@ from torch.autograd import forward_ad
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+MISSING: dict[str, str] = {}  # the private names that this PyTorch lacks, and what follows; `doctor` prints them
+
+
+def private(path: str, substitute: Any, consequence: str) -> Any:
+    """`torch.<path>`, or `substitute` if this PyTorch has no such name."""
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        MISSING[f"torch.{path}"] = consequence
+        return substitute
+
+
+# Without one of these we can't tell that a tensor is plain memory, and leave it to PyTorch's dispatcher.
+_BY_OPERATORS = "every call goes through a custom operator"
+_dispatch_modes = private("_C._len_torch_dispatch_stack", lambda: 0, _BY_OPERATORS)
+_unwrap_if_dead = private("_C._functorch.unwrap_if_dead", lambda x: x, _BY_OPERATORS)
+_is_zero_tensor = private("Tensor._is_zerotensor", lambda x: False, _BY_OPERATORS)
+# Whether a tensor comes from `is_grads_batched=True`, whose older kind of vmap no autograd function can serve.
+is_batched_by_autograd = private("_C._functorch.is_legacy_batchedtensor", lambda x: False, _BY_OPERATORS)
+_ALWAYS_TRACED = bool(MISSING)
+
+_AS_TRANSFORMED = "every call takes the slower path that serves torch.func"
+_in_functorch = private("_C._are_functorch_transforms_active", lambda: True, _AS_TRANSFORMED)
+_HAS_DUAL_LEVEL = private("autograd.forward_ad._current_level", None, _AS_TRANSFORMED) is not None
+
+_is_jit_tracing = private("_C._is_tracing", torch.jit.is_tracing, "a call takes the host a little longer")
+_exclude_dispatch_key = private("_C._SetExcludeDispatchKeyGuard", None, "derivatives leave inference mode instead")
+cpu_flash_attention = private("_scaled_dot_product_flash_attention_for_cpu", None, "a CPU runs the chunked reference")
+# `F.scaled_dot_product_attention` as PyTorch ships it, whoever has patched `F` since.
+builtin_sdpa = private(
+    "_C._nn.scaled_dot_product_attention",
+    torch.nn.functional.scaled_dot_product_attention,
+    "a patch of PyTorch's attention is noticed only if it comes after importing fa_modules",
+)
+function_modes = private("overrides._get_current_function_mode_stack", list, "other libraries' modes go unnoticed")
+
 is_compiling = torch.compiler.is_compiling
-_dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
-_unwrap_if_dead = torch._C._functorch.unwrap_if_dead
-builtin_sdpa = torch._C._nn.scaled_dot_product_attention  # whoever patches `torch.nn.functional`
-function_modes = torch.overrides._get_current_function_mode_stack
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def is_transformed() -> bool:
     """Whether dual tensors or a `torch.func` transform may be in use."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return not _HAS_DUAL_LEVEL or forward_ad._current_level >= 0 or _in_functorch()
 
 
 def is_traced(x: Tensor) -> bool:
     """Whether `x` may have no memory behind it, or something wants to see each operator that it goes through."""
-    return is_compiling() or type(x) not in _PLAIN or _dispatch_modes() > 0 or _is_jit_tracing()
+    return is_compiling() or type(x) not in _PLAIN or _dispatch_modes() > 0 or _is_jit_tracing() or _ALWAYS_TRACED
 
 
 def is_readable(x: Tensor) -> bool:
     """Whether Python may branch on the values of `x`."""
-    return not (is_traced(x) or x.is_meta or torch._C._are_functorch_transforms_active())
+    return not (is_traced(x) or x.is_meta or _in_functorch())
 
 
 def is_free_to_read(x: Tensor) -> bool:
     """Whether it may do so without waiting for a device."""
     return x.is_cpu and is_readable(x)
-
-
-def is_batched_by_autograd(x: Tensor) -> bool:
-    """Whether `x` comes from `is_grads_batched=True`, whose older kind of vmap no autograd function can serve."""
-    return torch._C._functorch.is_legacy_batchedtensor(x)
 
 
 def in_memory(x: Tensor) -> Tensor:
@@ -51,12 +82,12 @@ def in_memory(x: Tensor) -> Tensor:
     """
     while (inner := _unwrap_if_dead(x)) is not x:
         x = inner
-    return x.clone() if x.is_neg() or x._is_zerotensor() else x
+    return x.clone() if x.is_neg() or _is_zero_tensor(x) else x
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its wrapper in Python, which only `torch.func` needs."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -70,16 +101,21 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return nullcontext() if autocast_dtype(device) is None else torch.autocast(device.type, enabled=False)
 
 
+def above_autograd() -> AbstractContextManager[Any]:
+    """Lets autograd record within a custom operator or `__torch_dispatch__`, which run below it."""
+    if _exclude_dispatch_key is None:
+        return torch.inference_mode(False)
+    return _exclude_dispatch_key(torch._C.DispatchKey.AutogradFunctionality, False)
+
+
 @contextmanager
 def private_autograd() -> Iterator[None]:
     """Record a short-lived graph: inside a custom operator too, and unseen by checkpointing and offloading."""
-    # `torch.func` forbids hooks.
-    may_have_hooks = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
-    with (
-        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
-        torch.enable_grad(),
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x) if may_have_hooks else nullcontext(),
-    ):
+    with ExitStack() as contexts:
+        contexts.enter_context(above_autograd())
+        contexts.enter_context(torch.enable_grad())
+        with suppress(RuntimeError):  # `torch.func` forbids hooks
+            contexts.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x))
         yield
 
 
@@ -92,6 +128,9 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 
 
 def run_while_compiling(function: F) -> F:
-    """`torch.compiler.assume_constant_result`, without its import of the compiler, which takes seconds."""
+    """`torch.compiler.assume_constant_result`, without its import of the compiler, which takes seconds.
+
+    A compiler that no longer knew the mark would break the graph here, and still give the right result.
+    """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

@@ -10,8 +10,7 @@ from fa_modules.backends import fallback, flash, stock
 from fa_modules.backends.dispatch import make_plan, plan_for
 from fa_modules.backends.explanation import Explanation, describe
 from fa_modules.core.checks import check_packing
-from fa_modules.core.problem import Inputs, Options
-from fa_modules.core.request import Causal, Request, Window
+from fa_modules.core.problem import Causal, Inputs, Options, Request, Window
 from fa_modules.core.subclasses import has_dtensor
 from fa_modules.core.torch_internals import is_compiling
 from fa_modules.core.value_checks import checked_inputs
@@ -146,7 +145,7 @@ def run(inputs: Inputs, request: Request) -> tuple[Tensor, Tensor | None]:
         out, lse = ROUTES[plan.route](inputs, options)
     if not is_compiling() and observers.active:
         for observer in tuple(observers.active):
-            observer(observers.Call(inputs, request, plan, out, lse))
+            observer(observers.FinishedCall(inputs, request, plan, out, lse))
     return out, lse
 
 

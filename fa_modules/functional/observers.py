@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fa_modules.backends.dispatch import Plan
-from fa_modules.core.problem import Inputs
-from fa_modules.core.request import Request
+from fa_modules.backends.dispatch import Decision
+from fa_modules.core.problem import Inputs, Request
 
 
-class Call(NamedTuple):
+class FinishedCall(NamedTuple):
     """One finished call, in the `[*batch, length, heads, dim]` layout whichever function it came through.
 
     The tensors are still part of the autograd graph, so a hook on `out` receives the incoming gradient.
@@ -21,17 +20,17 @@ class Call(NamedTuple):
 
     inputs: Inputs
     request: Request
-    plan: Plan
+    plan: Decision
     out: Tensor
     lse: Tensor | None
 
 
-active: list[Callable[[Call], None]] = []
+active: list[Callable[[FinishedCall], None]] = []
 
 
 @contextlib.contextmanager
-def observe(observer: Callable[[Call], None]) -> Iterator[None]:
-    """Call `observer` after each attention call: on any thread, and again when checkpointing recomputes one.
+def observe(observer: Callable[[FinishedCall], None]) -> Iterator[None]:
+    """FinishedCall `observer` after each attention call: on any thread, and again when checkpointing recomputes one.
 
     Compiled code is not seen; run it under `torch.compiler.set_stance("force_eager")`.
     An observer also sees the calls that it makes itself.

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from fa_modules.core.checks import FLOATS, check_tensor
-from fa_modules.core.problem import Inputs
-from fa_modules.core.request import Causal, Request
+from fa_modules.core.problem import Causal, Inputs, Request
 from fa_modules.core.torch_internals import autocast_dtype, is_transformed, needs_gradient
 from fa_modules.functional.interface import run
 

@@ -14,9 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from fa_modules.backends.chunked import draw_seed
-from fa_modules.core.checks import check_call
-from fa_modules.core.problem import SEED_STEP_PER_SAMPLE, Inputs
-from fa_modules.core.request import Request
+from fa_modules.core.input_checks import check_call
+from fa_modules.core.problem import SEED_STEP_PER_SAMPLE, Inputs, Request
 
 Result = tuple[Tensor, Tensor | None]
 # For each dimension of the mesh, the dimension of q that it cuts: a batch dimension, HEADS, or none.

@@ -37,7 +37,7 @@ def track_attention(model: Any) -> Iterator[AttentionUsage]:
     def record_stock_call(module: nn.Module, reason: str) -> None:
         record(module, "stock", reason)
 
-    def record_our_call(call: observers.Call) -> None:
+    def record_our_call(call: observers.FinishedCall) -> None:
         record(_innermost_running(names), call.plan.route, call.plan.reason)
 
     with contextlib.ExitStack() as stack:

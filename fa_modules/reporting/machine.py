@@ -6,7 +6,7 @@ import platform
 import torch
 
 
-def _version(distribution: str) -> str:
+def version_of(distribution: str) -> str:
     try:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
@@ -20,4 +20,4 @@ def describe_machine(device: torch.device) -> dict[str, str]:
         facts = {"device": gpu.name, "architecture": f"sm{gpu.major}{gpu.minor}"}
         facts |= {"CUDA": str(torch.version.cuda), "cuDNN": str(torch.backends.cudnn.version())}
     facts |= {"Python": platform.python_version(), "torch": str(torch.__version__)}
-    return facts | {name: _version(name) for name in ("triton", "fa-modules")}
+    return facts | {name: version_of(name) for name in ("triton", "fa-modules")}

@@ -12,8 +12,7 @@ import torch
 from fa_modules import FallbackWarning, attention, explain, track_precision
 from fa_modules.backends import dispatch
 from fa_modules.backends.flash.folding import Folding, without_repeats
-from fa_modules.core.problem import Inputs
-from fa_modules.core.request import Request
+from fa_modules.core.problem import Inputs, Request
 from fa_modules.functional import observers
 from tests.functional.helpers import make_qkv
 

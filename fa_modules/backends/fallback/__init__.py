@@ -12,6 +12,7 @@ from fa_modules.backends.derivatives import apply
 from fa_modules.backends.fallback import fused
 from fa_modules.backends.fallback.operators import chunked_operator
 from fa_modules.core.problem import Inputs, Options
+from fa_modules.core.schema import flatten
 from fa_modules.core.torch_internals import is_compiling, is_free_to_read, is_transformed
 
 PLAIN_BLOCKS = 4  # up to this many blocks' worth of scores, holding them all beats computing them twice
@@ -29,7 +30,7 @@ def attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
     if options.dropout_p > 0:
         inputs = inputs._replace(seed=draw_seed(inputs.q.device))
     if is_compiling():
-        results = chunked_operator(*inputs, *options)  # opaque, or each length would unroll to a new graph
+        results = chunked_operator(*flatten(inputs, options))  # opaque, or each length would unroll to a new graph
     else:
         results = apply(ChunkedAttention(inputs, options), inputs)
     return results[0], results[1] if options.return_lse else None

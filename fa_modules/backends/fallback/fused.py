@@ -9,8 +9,9 @@ from torch import Tensor
 from fa_modules import reference
 from fa_modules.backends.chunked import ChunkedAttention
 from fa_modules.backends.derivatives import pull_back
-from fa_modules.core.problem import UNBOUNDED, Inputs, Options
+from fa_modules.core.problem import UNBOUNDED, Inputs, Options, implements
 from fa_modules.core.torch_internals import (
+    cpu_flash_attention,
     direct_apply,
     is_compiling,
     is_free_to_read,
@@ -20,6 +21,10 @@ from fa_modules.core.torch_internals import (
     without_autocast,
 )
 
+ACCEPTS = frozenset(
+    {"bias", "mask", "key_mask", "query_mask", "window_left", "window_right", "bottom_right"}
+    | {"dropout_p", "seed", "deterministic", "portable"}
+)
 MAX_MERGED_MASK = 2**24  # entries; masks are merged into one only while that is small, or no larger than one of them
 MAX_LSE = 1024.0  # PyTorch's backward rebuilds the weights from this fp32 number, which blurs them as it grows
 HARMLESS = 1e9  # no product with a query or an incoming gradient overflows
@@ -30,7 +35,7 @@ ARITHMETIC_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 def supports(inputs: Inputs, options: Options) -> bool:
     q, _, v = inputs[:3]
-    if options.return_lse or options.softcap or inputs.alibi_slopes is not None or inputs.cu_seqlens_q is not None:
+    if not implements(ACCEPTS, inputs, options):
         return False
     if q.numel() == 0 or v.numel() == 0 or is_transformed() or needs_gradient(inputs.bias):
         return False
@@ -60,7 +65,7 @@ def attention(inputs: Inputs, options: Options) -> Tensor | None:
     out_keep = None if query_keep is None else query_keep[..., None]
     if bias is not None and not is_free_to_read(bias):
         may_be_large = inputs.bias is not None and (differentiated or not bias.is_cpu)
-        bias, has_keys = _levelled(bias.to(reference.working_dtype(inputs)), subtract_peak=may_be_large)
+        bias, has_keys = _without_extreme_rows(bias.to(reference.working_dtype(inputs)), subtract_max=may_be_large)
         out_keep = reference.all_of([out_keep, has_keys.mT])
 
     q = _as_fused(_cleared(inputs.q, query_keep), dtype)
@@ -96,7 +101,7 @@ def _has_fused_kernel(inputs: Inputs, options: Options) -> bool:
     """Where this is false, PyTorch would hold the whole score matrix."""
     q, _, v = inputs[:3]
     if q.is_cpu:
-        return options.dropout_p == 0 and q.shape[-1] == v.shape[-1]
+        return cpu_flash_attention is not None and options.dropout_p == 0 and q.shape[-1] == v.shape[-1]
     if not q.is_cuda:
         return not q.is_meta and not needs_gradient(*inputs[:3]) and options.dropout_p == 0
     dtype = dtype_for(inputs, options)
@@ -160,11 +165,11 @@ def _merged_mask(inputs: Inputs, options: Options, key_keep: Tensor | None, is_c
     return torch.where(keep, 0.0 if bias is None else bias, -math.inf)
 
 
-def _levelled(bias: Tensor, subtract_peak: bool) -> tuple[Tensor, Tensor]:
-    """For a bias that can't be read: one with the same softmax and no large or empty row; and which rows see a key."""
-    peak = bias.amax(-1, keepdim=True)
-    has_keys = peak != -math.inf
-    return torch.where(has_keys, bias - peak if subtract_peak else bias, 0), has_keys.squeeze(-1)
+def _without_extreme_rows(bias: Tensor, subtract_max: bool) -> tuple[Tensor, Tensor]:
+    """Where we may not read the bias: one with the same softmax but no huge or empty row, and which rows see a key."""
+    row_max = bias.amax(-1, keepdim=True)
+    has_keys = row_max != -math.inf
+    return torch.where(has_keys, bias - row_max if subtract_max else bias, 0), has_keys.squeeze(-1)
 
 
 def _cleared(x: Tensor, keep: Tensor | None) -> Tensor:
@@ -216,9 +221,7 @@ def _call_on_cpu(
     may_look = is_free_to_read(q)
     if bias is None and not may_look:
         bias = q.new_zeros(1, 1, 1, k.shape[2])
-    out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
-        q, k, v, 0.0, is_causal, attn_mask=bias, scale=options.scale
-    )
+    out, lse = cpu_flash_attention(q, k, v, 0.0, is_causal, attn_mask=bias, scale=options.scale)
     if not may_look:
         return out
     if bias is None and k.shape[2] < CPU_VECTOR_LANES and not lse.all():

@@ -17,8 +17,8 @@ def _forward(inputs: Inputs, options: Options) -> list[Tensor]:
 
 
 def _empty_forward(inputs: Inputs, options: Options) -> list[Tensor]:
-    slots, dtypes = ChunkedAttention(inputs, options).outputs, (options.out_dtype, working_dtype(inputs))
-    return [inputs.q.new_empty(slot.shape, dtype=dtype) for slot, dtype in zip(slots, dtypes, strict=False)]
+    specs, dtypes = ChunkedAttention(inputs, options).outputs, (options.out_dtype, working_dtype(inputs))
+    return [inputs.q.new_empty(spec.shape, dtype=dtype) for spec, dtype in zip(specs, dtypes, strict=False)]
 
 
 def _backward(inputs: Inputs, options: Options, grads: list[Tensor], count: int) -> list[Tensor]:
@@ -41,7 +41,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     count = 4 if ctx.needs_input_grad[3] else 3  # q, k, v and perhaps the bias
-    return schema.gradients_of_problem(backward_operator(*ctx.saved_tensors, *ctx.options, grads, count))
+    arguments = schema.flatten(Inputs(*ctx.saved_tensors), ctx.options, grads, count)
+    return schema.padded_gradients(ctx, backward_operator(*arguments))
 
 
 chunked_operator.register_autograd(_differentiate, setup_context=_save)

@@ -27,7 +27,7 @@ def api() -> Any:
 def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None, Tensor]:
     """The output, the log-sum-exp if asked for, and what the derivatives need."""
     if is_traced(inputs.q) or subclasses_among(inputs):
-        return _unpack(forward_operator(*inputs, *options), options)
+        return _unpack(forward_operator(*schema.flatten(inputs, options)), options)
     return _forward(inputs, options)
 
 
@@ -44,7 +44,7 @@ def backward(
     if grad_out is None:
         grad_out = torch.zeros_like(out)
     if is_traced(grad_out) or subclasses_among(inputs):
-        grads = backward_operator(*inputs, *options, out, saved, grad_out, grad_lse, bias_grad)
+        grads = backward_operator(*schema.flatten(inputs, options, out, saved, grad_out, grad_lse, bias_grad))
         return grads if bias_grad else [*grads, None]
     if is_batched_by_autograd(grad_out) or (grad_lse is not None and is_batched_by_autograd(grad_lse)):
         raise NotImplementedError(
@@ -58,13 +58,13 @@ def tangent(
 ) -> list[Tensor]:
     """From the tangents of q, k, v and the bias, to those of the output and, if asked for, the log-sum-exp."""
     if is_traced(out):
-        return tangent_operator(*inputs, *options, out, saved, *tangents)
+        return tangent_operator(*schema.flatten(inputs, options, out, saved, *tangents))
     return _tangent(inputs, options, out, saved, *(x if x is None else in_memory(x) for x in tangents))
 
 
 def dropout_keep(inputs: Inputs, options: Options, rows: slice) -> Tensor:
     if is_traced(inputs.q):
-        return dropout_operator(*inputs, *options, rows.start, rows.stop)[0]
+        return dropout_operator(*schema.flatten(inputs, options, rows.start, rows.stop))[0]
     return api().dropout_keep(inputs, options, rows.start, rows.stop)
 
 
@@ -111,7 +111,8 @@ def _empty_backward(inputs: Inputs, options: Options, out: Tensor, *rest: Any) -
 
 
 def _tangent(inputs: Inputs, options: Options, *rest: Any) -> list[Tensor]:
-    return list(api().tangent(inputs, options, *rest)[: 1 + options.return_lse])
+    out_dot, lse_dot = api().tangent(inputs, options, *rest)
+    return [out_dot, lse_dot] if options.return_lse else [out_dot]
 
 
 def _empty_tangent(inputs: Inputs, options: Options, *rest: Any) -> list[Tensor]:
@@ -163,9 +164,8 @@ def _differentiate_operator(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | Non
     if grad_out is None:
         grad_out = torch.zeros_like(out)
     bias_grad = ctx.needs_input_grad[3]
-    return schema.gradients_of_problem(
-        backward_operator(*inputs, *ctx.options, out, saved, grad_out, grad_lse, bias_grad)
-    )
+    arguments = schema.flatten(Inputs(*inputs), ctx.options, out, saved, grad_out, grad_lse, bias_grad)
+    return schema.padded_gradients(ctx, backward_operator(*arguments))
 
 
 forward_operator.register_autograd(_differentiate_operator, setup_context=_save_for_operator)

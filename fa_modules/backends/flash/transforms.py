@@ -11,11 +11,11 @@ from typing import Any
 from torch import Tensor
 
 from fa_modules.backends.chunked import ChunkedAttention, cut
-from fa_modules.backends.derivatives import Block, Jvp, Program, Tensors, Vjp, apply
+from fa_modules.backends.derivatives import Block, Blockwise, Jvp, Tensors, Vjp, apply
 from fa_modules.backends.flash import operators
 from fa_modules.backends.flash.folding import Folding
 from fa_modules.core.problem import INPUT_COUNT, Inputs, Options
-from fa_modules.core.schema import unflatten
+from fa_modules.core.schema import flatten, unflatten
 from fa_modules.core.torch_internals import is_compiling
 
 DIFFERENTIABLE = range(4)  # q, k, v and the bias
@@ -27,9 +27,9 @@ def attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
     if is_compiling():
         from fa_modules.backends.flash.in_graph import attend_in_graph  # imports the compiler
 
-        results = attend_in_graph(*inputs, *options)
+        results = attend_in_graph(*flatten(inputs, options))
     else:
-        results = attend(*inputs, *options)
+        results = attend(*flatten(inputs, options))
     return results[0], results[1] if options.return_lse else None
 
 
@@ -41,7 +41,7 @@ def attend(*arguments: Any) -> tuple[Tensor, ...]:
     return apply(KernelAttention(inputs, options), inputs)
 
 
-class _OnKernels(Program):
+class _OnKernels(Blockwise):
     """Under `vmap`, runs once with the mapped dimension as one more batch dimension."""
 
     def vmap(self, size: int, dims: Sequence[int | None], tensors: Tensors) -> Sequence[Tensor]:
@@ -83,11 +83,11 @@ class KernelAttention(_OnKernels, ChunkedAttention):
         out, _, saved = operators.forward(inputs, self.options)
         return out, saved
 
-    def vjp(self, wrt: Sequence[int], seeded: Sequence[int]) -> Program:
+    def vjp(self, wrt: Sequence[int], seeded: Sequence[int]) -> Blockwise:
         _refuse_slopes(wrt)
         return _KernelVjp(self, wrt, seeded)
 
-    def jvp(self, wrt: Sequence[int]) -> Program:
+    def jvp(self, wrt: Sequence[int]) -> Blockwise:
         _refuse_slopes(wrt)
         return _KernelJvp(self, wrt)
 
@@ -120,7 +120,7 @@ class _KernelVjp(_OnKernels, Vjp):
         )
         return tuple(grads[i] for i in self.wrt)
 
-    def renewed(self, tensors: Tensors) -> Program:
+    def renewed(self, tensors: Tensors) -> Blockwise:
         return _KernelVjp(self.primal.renewed(tensors), self.wrt, self.seeded)
 
     def may_share(self, index: int) -> bool:
@@ -137,7 +137,7 @@ class _KernelJvp(_OnKernels, Jvp):
             operators.tangent(inputs, self.primal.options, out, saved, [tangents.get(i) for i in DIFFERENTIABLE])
         )
 
-    def renewed(self, tensors: Tensors) -> Program:
+    def renewed(self, tensors: Tensors) -> Blockwise:
         return _KernelJvp(self.primal.renewed(tensors), self.wrt)
 
 
