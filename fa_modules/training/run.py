@@ -131,7 +131,8 @@ def _announce(task: Task, batches: Batches, trainer: Trainer, backend: str) -> N
     log.info(f"Model: {type(task.network).__name__}, {size:,} parameters{share}")
     if objective := task.objective():
         log.info(f"Objective: {', '.join(f'{name} {value}' for name, value in objective.items())}")
-    log.info(f"Data: {len(batches.training_indices):,} examples, and {len(batches.validation_indices)} held out")
+    shape = f" of {list(data['sample_shape'])}" if (data := task.data_record()) else ""
+    log.info(f"Data: {len(batches.training_indices):,} examples{shape}, and {len(batches.validation_indices)} held out")
     log.info(f"Device: {trainer.world_size} × {trainer.strategy.root_device.type}, {trainer.precision}")
     log.info(f"Attention: {backend}")
 

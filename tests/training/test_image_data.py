@@ -136,6 +136,7 @@ def test_images_beyond_the_cache_and_flipped_ones_are_the_same_images(tmp_path, 
         ("metadata.csv", ',id,file_name,prompt\n0,7,a,"a red café,\nat night"\n1,8,b,"the ""blue"" one"'),
         ("metadata.csv", CSV + CSV),
         ("metadata.jsonl", JSONL),
+        ("metadata.jsonl", JSONL.replace("night", "night\\u0000")),
         ("metadata.jsonl", JSONL.replace("}", ', "score": NaN}') + '{"file_name": "a.png", "text": NaN}'),
         ("METADATA.jsonl", "\ufeff\r\n" + JSONL.replace('"text"', '"Text"').replace("\n", "\r\n\r\n")),
         ("metadata.jsonl", JSONL.replace("é", "\\u00e9").replace('", "', '",\n  "')),
@@ -162,6 +163,12 @@ def test_each_subfolder_may_have_its_own_table(root, caplog):
     write(root / "train" / "metadata.csv", "file_name,text\né.png,007\n")
     assert load(root).captions == ["", "", "007"]
     assert "no caption" in caplog.text and "b.JPG" in caplog.text
+
+
+@pytest.mark.parametrize("table", ["file_name\na.png\n", "file_name,text\na.png,\n"])
+def test_a_table_without_captions_is_named(root, table, caplog):
+    write(root / "metadata.csv", table)
+    assert load(root).captions == ["", ""] and "metadata.csv holds no captions" in caplog.text
 
 
 def test_the_caption_column_can_be_chosen(root):

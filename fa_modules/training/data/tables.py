@@ -66,7 +66,7 @@ class TextReader:
 
 
 def tidy(caption: str) -> str:
-    return unicodedata.normalize("NFC", " ".join(caption.split()))
+    return unicodedata.normalize("NFC", " ".join(caption.replace("\0", " ").split()))  # JSON can escape a NUL
 
 
 def read_table(path: Path, text: str, caption_column: str | None) -> list[Entry]:
@@ -89,6 +89,8 @@ def read_table(path: Path, text: str, caption_column: str | None) -> list[Entry]
         if isinstance(caption, list | tuple):
             raise InputError(f"{place}: expected one caption, got {caption!r}")
         entries.append(Entry(place, name.strip(), "" if caption is None else tidy(str(caption))))
+    if not any(entry.caption for entry in entries):
+        log.warning(f"{path} holds no captions. They go in a column named {', '.join(CAPTION_COLUMNS)} or the like.")
     return entries
 
 

@@ -5,6 +5,7 @@ import logging
 import math
 import re
 import tempfile
+import warnings
 from pathlib import Path
 
 import numpy
@@ -14,6 +15,7 @@ from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 from tqdm import tqdm
 
+from fa_modules import FallbackWarning
 from fa_modules.training.attention import Attention
 from fa_modules.training.diffusion import Diffusion
 from fa_modules.training.diffusion.grid import as_image, draw_grid
@@ -55,7 +57,9 @@ def draw(
     jobs = [(prompt, number) for number in range(count) for prompt in prompts]
     shown: list[Tensor] = []
     total = math.ceil(len(jobs) / batch_size) * task.sampling_steps
-    with tqdm(total=total, desc=f"Sampling {len(jobs)}", unit="step") as progress:
+    with tqdm(total=total, desc=f"Sampling {len(jobs)}", unit="step") as progress, warnings.catch_warnings():
+        if where.type != "cuda":  # the log has just said so
+            warnings.simplefilter("ignore", FallbackWarning)
         for start in range(0, len(jobs), batch_size):
             batch = jobs[start : start + batch_size]
             noise = torch.stack([_noise(task, seed, number) for _, number in batch]).to(where)
