@@ -87,6 +87,9 @@ class Options(NamedTuple):
     portable: bool = False  # never use the Hopper kernels
 
 
+OPTION_DEFAULTS = tuple(Options._field_defaults.items())  # PyTorch 2.11's compiler can't trace that dict
+
+
 def check_request(request: Request) -> None:
     check_settings(request.precision, request.backend, request.deterministic)
     check_choice("causal", request.causal, (False, True, "top_left", "bottom_right"))
@@ -149,7 +152,7 @@ def features(inputs: Inputs, options: Options) -> tuple[str, ...]:
     Each backend and kernel family lists the names that it implements, and never gets a call that uses another.
     """
     tensors = [name for name, x in zip(inputs._fields[3:], inputs[3:], strict=True) if x is not None]
-    settings = [name for name, default in type(options)._field_defaults.items() if getattr(options, name) != default]
+    settings = [name for name, default in OPTION_DEFAULTS if getattr(options, name) != default]
     return (*tensors, *settings)
 
 

@@ -36,6 +36,7 @@ def test_features_name_what_a_call_uses():
 
 def test_a_backend_leaves_an_option_that_it_does_not_list(monkeypatch, device):
     monkeypatch.setattr(problem, "Options", with_novelty(Options, 0))
+    monkeypatch.setattr(problem, "OPTION_DEFAULTS", tuple(problem.Options._field_defaults.items()))
     request, inputs = with_novelty(Request, 0), Inputs(*make_qkv(device))
     assert fused.supports(inputs, dispatch.make_plan(inputs, request()).options)
     options = dispatch.make_plan(inputs, request(novelty=1)).options

@@ -1,6 +1,5 @@
 """Which family of kernels takes a pass, on GPUs that need not be here."""
 
-import collections
 import json
 import shutil
 from types import SimpleNamespace
@@ -45,11 +44,10 @@ def test_a_family_says_why_it_refuses(on_hopper):
     )
 
 
-def test_no_family_takes_an_option_that_it_does_not_list(on_hopper):
-    defaults = [*Options._field_defaults.values(), 0]
-    options = collections.namedtuple("Options", [*Options._fields, "novelty"], defaults=defaults)(*OPTIONS, 1)
+def test_no_family_takes_an_option_that_it_does_not_list(on_hopper, monkeypatch):
+    monkeypatch.setattr(plan, "features", lambda inputs, options: ("novelty",))
     with pytest.raises(NotImplementedError, match=r"hopper: it doesn't implement novelty.*portable: it doesn't"):
-        api.describe(problem(1024, 1024, 64), options)
+        api.describe(problem(1024, 1024, 64), OPTIONS)
 
 
 def test_every_name_that_a_family_lists_exists():
