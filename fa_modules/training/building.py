@@ -88,6 +88,8 @@ def _build_own_model(
     ours = {key: settings.pop(key, None) for key in ("text_encoder", "condition_argument") if for_diffusion}
     network = _call_users("model", builder, settings)
     require(isinstance(network, nn.Module), "model._target_", "one that makes an nn.Module", type(network).__name__)
+    if not network.training:  # as from_pretrained leaves it
+        network.train()
     model = network
     if for_diffusion:
         from fa_modules.training.diffusion.own import own_model

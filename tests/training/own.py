@@ -1,5 +1,8 @@
 """Networks and data sets as users write them, good and bad."""
 
+import random
+
+import numpy
 import torch
 from PIL import Image
 from torch import nn
@@ -70,6 +73,7 @@ FORMS = {
     "labels": lambda index: (pixels(index), torch.tensor(index % 3)),
     "captions": lambda index: {"pixel_values": pixels(index), "text": "ab" * (1 + index % 3)},
     "tensors": lambda index: (pixels(index), torch.full((2, 5), index / 10)),
+    "augmented": lambda index: torch.tensor(numpy.random.uniform(-1, 1, (3, 4, 4))) * random.random(),
     "series": lambda index: 5 * torch.randn(6, 4),
     "zero_to_one": lambda index: pixels(index) / 255,
     "ragged": lambda index: pixels(index)[:, : 2 + index % 2],

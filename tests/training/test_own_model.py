@@ -32,7 +32,7 @@ def mine(tmp_path_factory):
 @pytest.mark.parametrize(
     ("network", "form", "extra", "names"),
     [
-        ("Plain", "alone", ["+model.activation={_target_:torch.nn.Tanh}", "task.target=flow"], ["sample"]),
+        ("Plain", "augmented", ["+model.activation={_target_:torch.nn.Tanh}", "task.target=flow"], ["sample"]),
         ("Conditioned", "labels", [], "012"),
         ("MaybeLabelled", "labels", ["+model.condition_argument=y"], "012"),
         ("Conditioned", "tensors", [], "0123456789"),
