@@ -94,6 +94,11 @@ def make_plan(inputs: Inputs, request: Request, holds_scores: bool = True) -> De
     raise RuntimeError(f'backend="{request.backend}" cannot run this call: {obstacle}. backend="auto" would fall back.')
 
 
+def kernels_run_on(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether Triton can run any of our kernels on such tensors."""
+    return _obstacle(device, 16, 16, "native", (), dtype == torch.bfloat16) is None
+
+
 def _signature(inputs: Inputs, request: Request) -> tuple[Any, ...]:
     """Everything that `make_plan` looks at."""
     signature = [None if x is None else (type(x), x.shape, x.dtype, x.device, x.layout) for x in inputs]

@@ -48,15 +48,19 @@ def bias_projection(c_z: int, no_heads: int) -> nn.Linear:
 
 
 def normalized(norm: nn.Module, x: Tensor, mask: Tensor | None) -> Tensor:
-    """`norm(x)`, reading as zeros the masked positions that hold NaN, inf or values that would overflow.
+    return autocast_once(norm(without_poison(x, mask)))
+
+
+def without_poison(x: Tensor, mask: Tensor | None) -> Tensor:
+    """`x` with zeros at the masked positions that hold NaN, inf or values that would overflow.
 
     Those would reach the parameters' gradients as 0 × NaN. Other masked positions stay as they are, because in
     OpenFold they still act as queries and as the triangle bias.
     """
-    if mask is not None:
-        harmless = torch.linalg.vector_norm(x.detach(), dim=-1).float() < LARGEST_NORM
-        x = cleared(x, mask.bool() | harmless)
-    return autocast_once(norm(x))
+    if mask is None:
+        return x
+    harmless = torch.linalg.vector_norm(x.detach(), dim=-1).float() < LARGEST_NORM
+    return cleared(x, mask.bool() | harmless)
 
 
 def shared_bias(pair_bias: Tensor) -> Tensor:

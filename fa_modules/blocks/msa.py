@@ -2,7 +2,7 @@
 
 `c_hidden` is per head. Masks are bool or 0/1 and hide keys only. `inf` and `eps` are kept but unused: hidden keys
 get no weight at all, and a row without keys attends to nothing. `precision`, `backend` and `deterministic` are
-those of `attention`.
+those of `attention`. In inference, `chunk_size` bounds the working memory.
 
 Each `forward` also serves OpenFold's own module after `swap_attention`, so it reads only attributes that both have.
 """
@@ -11,8 +11,11 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
+from fa_modules.blocks import axial
+from fa_modules.blocks.axial import Sweep
 from fa_modules.blocks.base import AttentionBlock, check_beside, check_features, check_sizes, position_mask
-from fa_modules.blocks.gated import GatedProjections, attend, attend_globally, bias_projection, normalized, shared_bias
+from fa_modules.blocks.chunking import in_inference
+from fa_modules.blocks.gated import GatedProjections, bias_projection
 
 # With these OpenFold's callers pick a kernel or save memory. None changes the result, so all are ignored.
 OPENFOLD_HINTS = (
@@ -75,12 +78,12 @@ class MSARowAttentionWithPairBias(_EvoformerAttention):
     ) -> Tensor:
         """The update of `m`, `[*batch, sequences, residues, c_m]`, from `z`, `[*batch, residues, residues, c_z]`."""
         mask = _checked_msa_mask(m, self.c_in, mask, (chunk_size, *positional_hints), hints)
-        bias = None
+        bias, sweep = None, Sweep(self.attention_options, in_inference(chunk_size, self, m, z))
         if z is not None:
             check_features("z", z, ["residues", "residues"], self.c_z)
             check_beside("z", z, m, m.shape[:-3], [m.shape[-2], m.shape[-2], self.c_z])
-            bias = shared_bias(self.linear_z(normalized(self.layer_norm_z, z, _residue_pairs(mask))))
-        return attend(self.mha, normalized(self.layer_norm_m, m, mask), mask, bias, self.attention_options)
+            bias = axial.pair_bias(self.layer_norm_z, self.linear_z, z, _residue_pairs(mask), sweep)
+        return axial.attend(self.layer_norm_m, self.mha, m, mask, bias, sweep)
 
 
 class MSAColumnAttention(_EvoformerAttention):
@@ -112,8 +115,8 @@ class MSAColumnAttention(_EvoformerAttention):
     ) -> Tensor:
         """The update of `m`, `[*batch, sequences, residues, c_m]`."""
         mask = _checked_msa_mask(m, self.c_m, mask, (chunk_size, *positional_hints), hints)
-        m = normalized(self._msa_att.layer_norm_m, m, mask)
-        return attend(self._msa_att.mha, m, mask, None, self.attention_options, down_columns=True)
+        sweep = Sweep(self.attention_options, in_inference(chunk_size, self, m), down_columns=True)
+        return axial.attend(self._msa_att.layer_norm_m, self._msa_att.mha, m, mask, None, sweep)
 
 
 class _ColumnLayers(nn.Module):
@@ -157,8 +160,8 @@ class MSAColumnGlobalAttention(_EvoformerAttention):
     ) -> Tensor:
         """The update of `m`, `[*batch, sequences, residues, c_in]`."""
         mask = _checked_msa_mask(m, self.c_in, mask, (chunk_size, *positional_hints), hints)
-        m = normalized(self.layer_norm_m, m, mask)
-        return attend_globally(self.global_attention, m, mask, self.attention_options, _query_weights)
+        sweep = Sweep(self.attention_options, in_inference(chunk_size, self, m), down_columns=True)
+        return axial.attend_globally(self.layer_norm_m, self.global_attention, m, mask, _query_weights, sweep)
 
 
 class _TriangleAttention(_EvoformerAttention):
@@ -196,10 +199,8 @@ class _TriangleAttention(_EvoformerAttention):
         if x.shape[-3] != x.shape[-2]:
             raise ValueError(f"x must be square, [*batch, residues, residues, {self.c_in}], got {list(x.shape)}")
         mask = position_mask("mask", mask, x, axes=2)
-        x = normalized(self.layer_norm, x, mask)
-        third_edge = self.linear(x)
-        bias = shared_bias(third_edge if self.starting else third_edge.transpose(-2, -3))
-        return attend(self.mha, x, mask, bias, self.attention_options, down_columns=not self.starting)
+        sweep = Sweep(self.attention_options, in_inference(chunk_size, self, x), down_columns=not self.starting)
+        return axial.attend(self.layer_norm, self.mha, x, mask, self.linear, sweep)
 
 
 class TriangleAttentionStartingNode(_TriangleAttention):

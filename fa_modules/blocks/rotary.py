@@ -4,11 +4,13 @@ import torch
 from torch import Tensor
 
 
-def rotate(q: Tensor, k: Tensor, positions: Tensor, base: float) -> tuple[Tensor, Tensor]:
+def rotate(q: Tensor, k: Tensor, positions: Tensor | None, base: float) -> tuple[Tensor, Tensor]:
     """Turns channels `i` and `i + head_dim / 2` of every head by the angle `position / base ** (2 * i / head_dim)`.
 
-    q and k are `[*batch, length, heads, head_dim]`, and positions is `[*batch, length]`.
+    q and k are `[*batch, length, heads, head_dim]`, and positions is `[*batch, length]`, or None for 0, 1, 2, ...
     """
+    if positions is None:
+        positions = torch.arange(q.shape[-3], device=q.device)
     # No buffer holds the frequencies: `model.bfloat16()` would round them, and bf16 cannot count past 256.
     dtype = torch.promote_types(q.dtype, torch.float32)
     pairs = q.shape[-1] // 2

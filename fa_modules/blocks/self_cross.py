@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fa_modules.blocks.base import (
@@ -14,6 +13,7 @@ from fa_modules.blocks.base import (
     cleared,
     position_mask,
 )
+from fa_modules.blocks.fused.qk import normalize_and_rotate
 from fa_modules.blocks.rotary import rotate
 from fa_modules.core.checks import check_flags, check_positive, check_share
 from fa_modules.functional import attention
@@ -68,14 +68,23 @@ class _ProjectedAttention(AttentionBlock):
         self.norm_q = None if norm is None else norm(head_dim, eps=norm_eps)
         self.norm_k = None if norm is None else norm(head_dim, eps=norm_eps)
 
-    def _project(self, x: Tensor, context: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _project(
+        self, x: Tensor, context: Tensor, rotary_base: float = 0, positions: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """q, k and v, with the qk norm and, unless its base is 0, the rotary embedding."""
         q = self.to_q(x).unflatten(-1, (self.heads, self.head_dim))
         k = self.to_k(context).unflatten(-1, (self.kv_heads, self.head_dim))
         v = self.to_v(context).unflatten(-1, (self.kv_heads, self.head_dim))
-        if self.norm_q is not None and self.norm_k is not None:
-            # Under autocast the projections give half values, and the norms keep fp32 weights.
-            q = self.norm_q(q.to(self.norm_q.weight.dtype))
-            k = self.norm_k(k.to(self.norm_k.weight.dtype))
+        norms = [] if self.norm_q is None or self.norm_k is None else [self.norm_q, self.norm_k]
+        if not (norms or rotary_base):
+            return q, k, v
+        fused = normalize_and_rotate(q, k, norms, rotary_base, positions, self.attention_options)
+        if fused is not None:
+            return fused[0], fused[1], v
+        if norms:  # under autocast the projections give half values, and the norms keep fp32 weights
+            q, k = (norm(y.to(norm.weight.dtype)) for norm, y in zip(norms, (q, k), strict=True))
+        if rotary_base:
+            q, k = rotate(q, k, positions, rotary_base)
         return q, k, v
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, query_mask: Tensor | None, **options: Any) -> Tensor:
@@ -188,17 +197,15 @@ class SelfAttention(_ProjectedAttention):
             raise ValueError("positions needs a block built with rotary=True, got one with rotary=False")
 
         x = autocast_once(cleared(x, padding_mask))
-        q, k, v = self._project(x, x)
-        if self.rotary:
-            q, k = rotate(q, k, _positions(positions, x, padding_mask), self.rotary_base)
+        q, k, v = self._project(x, x, self.rotary_base if self.rotary else 0, _positions(positions, x, padding_mask))
         return self._attend(q, k, v, padding_mask, key_mask=padding_mask, mask=mask, bias=bias, causal=self.causal)
 
     def extra_repr(self) -> str:
         return f"causal={self.causal}, rotary={self.rotary}, {super().extra_repr()}"
 
 
-def _positions(positions: Tensor | None, x: Tensor, padding_mask: Tensor | None) -> Tensor:
+def _positions(positions: Tensor | None, x: Tensor, padding_mask: Tensor | None) -> Tensor | None:
     if positions is None:
-        return torch.arange(x.shape[-2], device=x.device)
+        return None
     check_beside("positions", positions, x, x.shape[:-2], x.shape[-2:-1])
     return cleared(positions.unsqueeze(-1), padding_mask).squeeze(-1)

@@ -64,6 +64,29 @@ def is_traced(x: Tensor) -> bool:
     return is_compiling() or type(x) not in _PLAIN or _dispatch_modes() > 0 or _is_jit_tracing() or _ALWAYS_TRACED
 
 
+def is_plain(x: Any) -> bool:
+    """Whether `x` is a dense tensor of no subclass, such as those that hold sharded or quantised weights."""
+    return type(x) in _PLAIN and x.layout == torch.strided
+
+
+def is_observed() -> bool:
+    """Whether a transform, an export or a mode would miss the operators that a fused kernel replaces."""
+    if is_transformed() or torch.compiler.is_exporting():
+        return True
+    if is_compiling():
+        return False
+    if _dispatch_modes() > 0 or _is_jit_tracing():
+        return True
+    # `torch.set_default_device` is a mode too, and changes no result.
+    return any(type(mode).__name__ != "DeviceContext" for mode in function_modes())
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling `module` runs anything but its `forward`."""
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own or torch.nn.modules.module._has_any_global_hook())
+
+
 def is_readable(x: Tensor) -> bool:
     """Whether Python may branch on the values of `x`."""
     return not (is_traced(x) or x.is_meta or _in_functorch())

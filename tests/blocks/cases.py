@@ -42,6 +42,21 @@ def stored_inputs(name, device):
     return [vectors()[key].to(device, copy=True) for key in BLOCKS[name][2]], mask.to(device, copy=True)
 
 
+def randomized(block, device):
+    """Fresh blocks hold zeros and ones, which would hide errors."""
+    for parameter in block.parameters():
+        torch.nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.7)
+    return block.to(device)
+
+
+def autocast(block, dtype=torch.float16):
+    def call(x, *arguments, **keywords):
+        with torch.autocast(x.device.type, dtype):
+            return block(x, *arguments, **keywords)
+
+    return call
+
+
 def results(block, inputs, weight=1, call=None, **arguments):
     """The output times `weight`, and the gradients of its squares' sum for the inputs and the parameters."""
     inputs = [x.detach().requires_grad_() for x in inputs]
