@@ -38,8 +38,16 @@ def capture_calls(model: nn.Module, compute_loss: Callable[[], Tensor]) -> list[
             edges[len(calls)] = get_gradient_edge(call.out)
         name = running[-1]
         repeats[name] += 1
-        inputs = Inputs(*(x if x is None else x.detach() for x in call.inputs))  # type: ignore[arg-type]
-        calls.append(CapturedCall(name if repeats[name] == 1 else f"{name} #{repeats[name]}", inputs, call.plan))
+        name = name if repeats[name] == 1 else f"{name} #{repeats[name]}"
+        calls.append(CapturedCall(name, _detached(call.inputs), call.plan))
+
+    def record_recomputed(call: observers.Call) -> None:
+        """A codebase's own checkpoint makes its calls without a graph first, and again during the backward pass."""
+        waiting = [index for index in without_graph if calls[index].inputs.k.shape == call.inputs.k.shape]
+        index = next((index for index in waiting if torch.equal(calls[index].inputs.q, call.inputs.q)), None)
+        if index is not None and call.out.requires_grad:
+            without_graph.remove(index)
+            call.out.register_hook(lambda grad: calls.__setitem__(index, calls[index]._replace(grad_out=grad)))
 
     with _kept_buffers(model), _kept_random_state(model), _visible_graph(model):
         with _running_modules(model) as running, observers.observe(record):
@@ -51,11 +59,33 @@ def capture_calls(model: nn.Module, compute_loss: Callable[[], Tensor]) -> list[
             raise ValueError("loss_fn ran none of fa_modules' attention; call swap_attention(model) first")
         if not loss.requires_grad:
             raise ValueError("loss_fn must return a loss that requires grad, got a detached one")
-        # Asking only for these gradients touches no parameter's `.grad` and fires none of its hooks.
-        gradients = torch.autograd.grad(loss, list(edges.values()), allow_unused=True) if edges else ()
-    for index, gradient in zip(edges, gradients, strict=True):
+        # Asking only for the calls' gradients fires no parameter's hooks. But a call without a graph may lie in a
+        # checkpoint, and only a gradient beyond that makes it recompute.
+        without_graph = [index for index in range(len(calls)) if index not in edges]
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad and without_graph]
+        targets: list[Any] = [*edges.values(), *trained]
+        with _kept_gradients(trained), observers.observe(record_recomputed):
+            gradients = torch.autograd.grad(loss, targets, allow_unused=True) if targets else ()
+    for index, gradient in zip(edges, gradients, strict=False):
         calls[index] = calls[index]._replace(grad_out=gradient)
     return calls
+
+
+def _detached(inputs: Inputs) -> Inputs:
+    return Inputs(*(x if x is None else x.detach() for x in inputs))  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def _kept_gradients(parameters: list[nn.Parameter]) -> Iterator[None]:
+    """Some checkpoints call `backward` within their own."""
+    before = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, gradient in zip(parameters, before, strict=True):
+            parameter.grad = gradient
 
 
 @contextlib.contextmanager

@@ -1,38 +1,65 @@
-"""The general adapter: a layer runs its own code, and its calls of PyTorch's fused attention come to us."""
+"""The general adapter: a layer runs its own code, and its attention comes to us, whether fused or written by hand."""
 
+import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from fa_modules.core.torch_internals import builtin_sdpa, is_compiling, is_transformed
+from fa_modules.core.torch_overrides import MISSING, is_parameter_or_its_view, with_side_effects
 from fa_modules.functional import attention
 from fa_modules.functional.sdpa import laid_out_like, scaled_dot_product_attention
-from fa_modules.integrations.layer import Swapped
+from fa_modules.integrations.callers import follow_recomputation, frames_within, is_our_call
+from fa_modules.integrations.handwritten.chain import is_plain, name_of
+from fa_modules.integrations.handwritten.deferred import DeferredChain, deferred_in, new_deferred, with_values
+from fa_modules.integrations.handwritten.products import PRODUCTS, parse_product
+from fa_modules.integrations.handwritten.traced import TracedChains
+from fa_modules.integrations.layer import Swapped, record_stock_call, report_stock_call
 from fa_modules.integrations.masks import mask_arguments
 from fa_modules.integrations.survey import names_used
+from fa_modules.integrations.takeover import why_taken_over
 
 FUSED_ATTENTION = {"scaled_dot_product_attention", "dispatch_attention_fn"}  # PyTorch's, and diffusers' way to it
-# Looked up once, because a mode sees every operation of the layer. The first is the builtin, whoever patches `F`.
-_STOCK_ATTENTION, _UNFLATTEN = torch._C._nn.scaled_dot_product_attention, Tensor.unflatten
+PRODUCT_NAMES = {"matmul", "mm", "bmm", "baddbmm", "einsum"}
+SOFTMAX_NAMES = {"softmax", "Softmax"}
+MAP_REQUESTS = ("output_attentions", "need_weights", "return_attention", "return_attn")
+
+_PRODUCTS = {torch.einsum, torch.linalg.matmul, Tensor.__matmul__} | {
+    getattr(owner, name) for owner in (torch, Tensor) for name in ("matmul", "mm", "bmm", "baddbmm")
+}
+_SOFTMAXES = {torch.softmax, Tensor.softmax, F.softmax, torch.special.softmax}
+_INTERCEPTED = {builtin_sdpa, *_PRODUCTS, *_SOFTMAXES}
+_UNFLATTEN = Tensor.unflatten
 
 
 class Redirect(TorchFunctionMode):
-    """Takes over `F.scaled_dot_product_attention` in this thread, for one call of one layer."""
+    """Takes over attention in this thread, for one call of one layer. What it has to leave, it reports for `layer`."""
 
-    def __init__(self, options: dict[str, Any], *, scale: float | None = None, heads_share_mask: bool = False) -> None:
+    def __init__(
+        self,
+        options: dict[str, Any],
+        *,
+        layer: nn.Module | None = None,
+        scale: float | None = None,
+        heads_share_mask: bool = False,
+        wants_map: bool = False,
+    ) -> None:
         super().__init__()
-        self.options = options
-        self.default_scale = scale
-        self.heads_share_mask = heads_share_mask
-        self.was_used = False
+        self.options, self.layer = options, layer
+        self.default_scale, self.heads_share_mask, self.wants_map = scale, heads_share_mask, wants_map
+        self.traced = TracedChains() if is_compiling() else None
+        self.was_used = self.was_reported = False
+        self.other_product: tuple[tuple[int, ...], str] | None = None  # the last that led elsewhere, and where
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if self.traced is not None:
             # In a checkpointed region, the compiler takes the first entry into any mode for a side effect.
-            # This one leaves none, so make that first entry with the check off.
-            torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(self._enter_and_leave)
+            with_side_effects(self._enter_and_leave)
         with self:
             return function(*args, **kwargs)
 
@@ -41,11 +68,92 @@ class Redirect(TorchFunctionMode):
             pass
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is _STOCK_ATTENTION:
-            func = self.attend
-        elif func is _UNFLATTEN:  # inside a mode, the compiler can't trace this method
+        if self.traced is not None:
+            return with_side_effects(self._trace, func, args, kwargs or {})
+        if func in _INTERCEPTED:
+            return self._intercept(func, args, kwargs or {})
+        return func(*args, **kwargs) if kwargs else func(*args)  # nearly every operation of the layer: keep it short
+
+    def _trace(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        assert self.traced is not None
+        if func is builtin_sdpa:
+            return self._fused_attention(args, kwargs)
+        if func is _UNFLATTEN:  # inside a mode, the compiler can't trace this method
             func = torch.unflatten
-        return func(*args, **kwargs) if kwargs else func(*args)
+        name = name_of(func)
+        if name.endswith("activation_checkpoint"):  # the compiler would trace its function without this mode
+            self.traced.end_all("a checkpoint")
+            twin = self._twin()
+            result = func(lambda *inputs, **named: twin.run(args[0], *inputs, **named), *args[1:], **kwargs)
+            self.was_used = self.was_used or twin.was_used
+            return result
+        if self.wants_map or not (self.traced.open or name in PRODUCTS):
+            return func(*args, **kwargs)
+        return self.traced.call(self, func, args, kwargs)
+
+    def _intercept(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in _SOFTMAXES:
+            if (
+                self.other_product
+                and args
+                and is_plain(args[0])
+                and args[0].numel() == math.prod(self.other_product[0])
+            ):
+                self.report(self.other_product[1])
+            return func(*args, **kwargs)
+        frames = frames_within(sys._getframe(2), _RUN)
+        if is_our_call(frames):
+            return func(*args, **kwargs)
+        if deferred := deferred_in(args, kwargs):
+            if func is not builtin_sdpa and any(x.chain.has_softmax for x in deferred):
+                return func(*args, **kwargs)  # the second product, which the weights see to
+            args, kwargs = with_values((args, kwargs), name_of(func))
+        if not follow_recomputation(frames, self._twin):
+            self.report("its attention lies in a checkpoint that would recompute it without us")
+            return func(*args, **kwargs)
+        return self._fused_attention(args, kwargs) if func is builtin_sdpa else self._product(func, args, kwargs)
+
+    def _twin(self) -> "Redirect":
+        settings = {"scale": self.default_scale, "heads_share_mask": self.heads_share_mask, "wants_map": self.wants_map}
+        return Redirect(self.options, layer=self.layer, **settings)  # type: ignore[arg-type]
+
+    def _product(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        product = parse_product(name_of(func), args, kwargs)
+        if product is None:
+            return func(*args, **kwargs)
+        operands = (product.left.tensor, product.right.tensor)
+        if self.wants_map:
+            obstacle = "it was asked for its attention map"
+        elif not all(is_plain(x) and (x.is_cuda or x.is_cpu) for x in operands):
+            obstacle = f"it multiplies a {type(operands[0]).__name__} on the {operands[0].device.type} device"
+        elif any(map(is_parameter_or_its_view, operands)):
+            return func(*args, **kwargs)  # a projection, and not worth a copy of its weights
+        elif is_transformed() or torch.jit.is_tracing():
+            obstacle = "hand-written attention is left alone under torch.func and TorchScript"
+        elif MISSING:
+            obstacle = f"this version of PyTorch lacks {MISSING[0]}"
+        else:
+            chain = DeferredChain(product, self, func, args, kwargs)
+            assert chain.newest is not None
+            return new_deferred(chain, chain.newest)
+        self.note_product(product.shape, obstacle)
+        return func(*args, **kwargs)
+
+    def report(self, reason: str) -> None:
+        """Softmax attention runs as the layer wrote it. That is never an error, since no swap promised otherwise."""
+        self.was_reported = True
+        if self.layer is not None:
+            report_stock_call(self.layer, reason)
+
+    def note_product(self, shape: tuple[int, ...], reason: str) -> None:
+        """A product was computed as it is, which matters only if it turns out to be attention's."""
+        self.other_product = shape, reason
+
+    def _fused_attention(self, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        if any(isinstance(x, Tensor) and x.is_nested for x in (*args, *kwargs.values())):
+            self.report("its attention takes nested tensors")
+            return builtin_sdpa(*args, **kwargs)
+        return self.attend(*args, **kwargs)
 
     def attend(
         self,
@@ -71,19 +179,42 @@ class Redirect(TorchFunctionMode):
         return laid_out_like(query, attention(q, k, v, **masks, **options))
 
 
+_RUN = Redirect.run.__code__
+
+
 class RedirectedLayer(Swapped):
+    is_certain = False
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        redirect = Redirect(self.attention_options)
+        if reason := why_taken_over():
+            self.report_stock_call(reason)
+            return super().forward(*args, **kwargs)
+        wants_map = any(kwargs.get(name) is True for name in MAP_REQUESTS)
+        redirect = Redirect(self.attention_options, layer=self, wants_map=wants_map)
         result = redirect.run(super().forward, *args, **kwargs)
-        if not redirect.was_used:
-            self.report_stock_call("it did not call scaled_dot_product_attention")
+        if redirect.other_product and not (redirect.was_used or redirect.was_reported):
+            record_stock_call(self, redirect.other_product[1])
         return result
 
 
 def choose(module: nn.Module) -> type[Swapped] | str | None:
-    names = names_used(type(module), "forward")
-    if not names & FUSED_ATTENTION or "fa_modules" in names:
+    """Watch any layer whose code can reach what attention is made of. Its calls show whether that is attention."""
+    names = names_used(module, "forward")
+    if names & FUSED_ATTENTION and "fa_modules" not in names:
+        return RedirectedLayer
+    if not _has_both_halves(module, names):
         return None
-    if "checkpoint" in names:
-        return "it checkpoints part of its own forward, which would be recomputed with stock attention"
+    if names & {"register_hook", "retain_grad"}:
+        return "it takes the gradient of a tensor within it, which may be its attention map"
     return RedirectedLayer
+
+
+def _has_both_halves(module: nn.Module, names: frozenset[str]) -> bool:
+    """A product and a softmax, either of which may be a small module such as `nn.Softmax`."""
+    if any(isinstance(child, nn.Softmax) for child in module.children()):
+        names |= SOFTMAX_NAMES
+    for half, other in ((SOFTMAX_NAMES, PRODUCT_NAMES), (PRODUCT_NAMES, SOFTMAX_NAMES)):
+        if names & half:
+            leaves = (names_used(child, "forward") for child in module.children() if not child._modules)
+            return bool(names & other) or any(within & other and not within & half for within in leaves)
+    return False

@@ -17,7 +17,7 @@ from torch import nn
 from fa_modules.core.checks import check_settings
 from fa_modules.integrations.layer import Swapped, restore_layer, swap_layer, why_fixed
 from fa_modules.integrations.report import LayerReport, SwapReport
-from fa_modules.integrations.survey import names_used
+from fa_modules.integrations.survey import OTHER_KERNELS, names_used
 from fa_modules.integrations.versions import why_too_old
 
 # Each library's adapter has its name, and is imported when a module of that library turns up.
@@ -37,7 +37,7 @@ def swap_attention(
     """
     options = check_settings(precision, backend, deterministic)
     modules = named_modules(model)
-    choices = {name: _choose(module) for name, module in modules.items()}
+    choices = _choices(modules)
     swapped, skipped = [], []
     for name, module in modules.items():
         choice, kind = choices[name], type(module).__name__
@@ -48,14 +48,13 @@ def swap_attention(
         elif isinstance(choice, type):
             swap_layer(module, choice, options)
             if choice.is_attention:
-                swapped.append(LayerReport(name, kind))
+                swapped.append(LayerReport(name, kind, certain=choice.is_certain))
         elif choice is not None:
             skipped.append(LayerReport(name, kind, choice))
     for step in ("remember", "attach"):
         for module in modules.values():
             _tell_adapters(step, module)
 
-    skipped += _unknown_attention(modules, [layer.name for layer in swapped + skipped])
     if skipped:
         message = f"left {len(skipped)} of {len(swapped) + len(skipped)} attention layers alone, first {skipped[0]}"
         warnings.warn(f"swap_attention {message}", stacklevel=2)
@@ -89,16 +88,35 @@ def named_modules(model: Any) -> dict[str, nn.Module]:
     return dict(model.named_modules())
 
 
-def unswapped_layers(modules: dict[str, nn.Module]) -> dict[str, str]:
-    """The attention layers that are not swapped now, each with the reason."""
+def why_stock(modules: dict[str, nn.Module]) -> dict[str, str]:
+    """For attention layers whose calls may never reach us, the reason to give if they don't."""
     reasons = {}
-    for name, module in modules.items():
-        choice = None if isinstance(module, Swapped) else _choose(module)
+    for name, choice in _choices(modules).items():
+        module = modules[name]
         if isinstance(choice, str):
             reasons[name] = choice
-        elif choice is not None and choice.is_attention:
+        elif choice is None or not choice.is_attention or _is_our_block(module):
+            continue
+        elif not isinstance(module, Swapped):
             reasons[name] = "it is not swapped"
+        elif not choice.is_certain and (reason := _why_other_kernels(module)):
+            reasons[name] = reason
     return reasons
+
+
+def _choices(modules: dict[str, nn.Module]) -> dict[str, Choice]:
+    choices: dict[str, Choice] = {}
+    replaced: set[str] = set()  # layers whose children are no longer called
+    for name, module in modules.items():
+        choice = choices[name] = _choose(module) if replaced.isdisjoint(_lineage(name)) else None
+        if isinstance(choice, type) and choice.replaces_children:
+            replaced.add(name)
+    known = [name for name, choice in choices.items() if _is_our_block(modules[name]) or _is_attention(choice)]
+    return choices | _unknown_attention(modules, known)
+
+
+def _is_attention(choice: Choice) -> bool:
+    return choice is not None and (isinstance(choice, str) or choice.is_attention)
 
 
 def _libraries(module: nn.Module) -> list[str]:
@@ -130,18 +148,16 @@ def _is_our_block(module: nn.Module) -> bool:
     return "attention_options" in vars(module) and not isinstance(module, Swapped)
 
 
-def _unknown_attention(modules: dict[str, nn.Module], known: list[str]) -> list[LayerReport]:
-    """Modules that look like attention, and neither hold nor lie in a layer that is accounted for."""
+def _unknown_attention(modules: dict[str, nn.Module], known: list[str]) -> dict[str, Choice]:
+    """Why the modules that look like attention, and neither hold nor lie in a known layer, are left alone."""
     layers = set(known)
     holders = {parent for name in known for parent in _lineage(name)}
-    found = []
+    found: dict[str, Choice] = {}
     for name, module in reversed(modules.items()):  # children before their parents
-        if name not in holders and layers.isdisjoint(_lineage(name)) and _looks_like_attention(module):
-            outdated = next(filter(None, map(why_too_old, _libraries(module))), None)
-            reason = outdated or "it computes attention with code of its own"
-            found.append(LayerReport(name, type(module).__name__, reason))
+        if name not in holders and layers.isdisjoint(_lineage(name)) and (reason := _why_left_alone(module)):
+            found[name] = next(filter(None, map(why_too_old, _libraries(module))), reason)
             holders.update(_lineage(name))
-    return found[::-1]
+    return found
 
 
 def _lineage(name: str) -> list[str]:
@@ -149,11 +165,19 @@ def _lineage(name: str) -> list[str]:
     return [".".join(parts[:length]) for length in range(len(parts) + 1)]
 
 
-def _looks_like_attention(module: nn.Module) -> bool:
-    names = names_used(type(module), "forward")
+def _why_left_alone(module: nn.Module) -> str | None:
+    names = names_used(module, "forward")
     if "fa_modules" in names or not names:
-        return False
+        return None
     if "multi_head_attention_forward" in names:
-        return True
-    has_queries = any(re.search("qkv|query|^(to_|w_?|linear_)?q(_proj)?$", child) for child in module._modules)
-    return bool(re.search("Attention|Attn(?!Up|Down)", type(module).__name__)) or (has_queries and "softmax" in names)
+        return "it calls F.multi_head_attention_forward"
+    if re.search("Attention|Attn(?!Up|Down)", type(module).__name__):
+        return _why_other_kernels(module) or "no softmax attention was found in its code"
+    return _why_other_kernels(module) if any(name.startswith("flash_attn_") for name in names) else None
+
+
+def _why_other_kernels(module: nn.Module) -> str | None:
+    packages = sorted(OTHER_KERNELS & names_used(module, "forward"))
+    if any(package.startswith("flash_attn") for package in packages):
+        return "it calls flash_attn; import the same functions from fa_modules.compat instead"
+    return f"it calls the kernels of {packages[0]}" if packages else None

@@ -14,7 +14,7 @@ from torch import nn
 from fa_modules.functional import observers
 from fa_modules.integrations.layer import stock_call_listeners
 from fa_modules.integrations.report import AttentionUsage
-from fa_modules.integrations.swap import named_modules, unswapped_layers
+from fa_modules.integrations.swap import named_modules, why_stock
 
 
 @contextlib.contextmanager
@@ -25,7 +25,7 @@ def track_attention(model: Any) -> Iterator[AttentionUsage]:
     """
     modules = named_modules(model)
     names = {id(module): name for name, module in modules.items()}
-    unswapped = unswapped_layers(modules)
+    unswapped = why_stock(modules)
     unswapped_calls: Counter[str] = Counter()
     usage, lock = AttentionUsage(), threading.Lock()
 

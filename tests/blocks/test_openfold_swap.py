@@ -82,11 +82,8 @@ def changed(**parts):
         changed(dropout=nn.Dropout(0.1)),
     ],
 )
-@pytest.mark.filterwarnings("ignore:swap_attention")
 def test_a_changed_copy_keeps_its_own_forward(block):
-    stock_class = type(block)
-    swap_attention(block)
-    assert type(block) is stock_class
+    assert [(layer.name, layer.certain) for layer in swap_attention(block).swapped] == [("mha", False)]
 
 
 def assert_swap_matches(block, inputs, mask, **hints):

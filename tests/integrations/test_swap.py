@@ -2,10 +2,13 @@
 
 import copy
 import dataclasses
+import functools
 import io
 import pickle
 import subprocess
 import sys
+import types
+import warnings
 
 import pytest
 import torch
@@ -13,7 +16,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from fa_modules import SelfAttention, restore_attention, scaled_dot_product_attention, swap_attention
+from fa_modules import SelfAttention, restore_attention, scaled_dot_product_attention, swap_attention, track_attention
 from tests.integrations.parity import HEAD_DIM, assert_same, check_swap, compile_whole, results
 
 WIDTH = 2 * HEAD_DIM
@@ -144,21 +147,128 @@ def test_a_compiled_model_follows_swap_and_restore(device, kernel_calls):
     assert counts == [0, 1, 1]
 
 
-def test_the_report_names_every_layer():
-    model = nn.ModuleDict({"fused": Causal(), "manual": Manual(), "recomputing": Recomputing(), "mlp": nn.Linear(1, 1)})
-    with pytest.warns(UserWarning, match="left 2 of 3 attention layers alone"):
+class LinearAttention(Causal):
+    def mix(self, q, k, v):
+        return q.relu() @ (k.relu().mT @ v)
+
+
+class OnFlashAttn(Causal):
+    def mix(self, q, k, v):
+        from flash_attn import flash_attn_func
+
+        return flash_attn_func(q, k, v)
+
+
+def test_the_report_claims_only_what_it_knows():
+    layers = {"fused": Causal(), "manual": Manual(), "recomputing": Recomputing(), "mlp": nn.Linear(1, 1)}
+    model = nn.ModuleDict(
+        {**layers, "mha": nn.MultiheadAttention(8, 1), "linear": LinearAttention(), "fa": OnFlashAttn()}
+    )
+    with pytest.warns(UserWarning, match="left 2 of 6 attention layers alone"):
         report = swap_attention(model)
     assert str(report).splitlines() == [
         "Swapped 1 of 3 attention layers",
-        "  swapped     fused (Causal)",
-        "  left alone  recomputing (Recomputing): it checkpoints part of its own forward, "
-        "which would be recomputed with stock attention",
-        "  left alone  manual (Manual): it computes attention with code of its own",
+        "  swapped     mha (MultiheadAttention)",
+        "  left alone  linear (LinearAttention): no softmax attention was found in its code",
+        "  left alone  fa (OnFlashAttn): it calls flash_attn; import the same functions from fa_modules.compat instead",
+        "Watching 3 layers for attention; track_attention shows what runs",
+        "  watched     fused (Causal)",
+        "  watched     manual (Manual)",
+        "  watched     recomputing (Recomputing)",
     ]
     with pytest.raises(dataclasses.FrozenInstanceError):
         report.swapped = ()
     with pytest.warns(UserWarning, match="no attention layer in Linear"):
         swap_attention(model["mlp"])
+
+
+ops = types.ModuleType("ops")
+ops.attend = lambda q, k, v: F.scaled_dot_product_attention(q, k, v)
+helper = types.FunctionType(ops.attend.__code__, {"__name__": "another_package", "F": F})
+
+
+class ThroughModule(Causal):
+    def mix(self, q, k, v):
+        return ops.attend(q, k, v)
+
+
+class ThroughHelper(Causal):
+    def mix(self, q, k, v):
+        return helper(q, k, v)
+
+
+class ThroughAttribute(Causal):
+    def __init__(self, op):
+        super().__init__()
+        self.op = op
+
+    def mix(self, q, k, v):
+        return self.op(q, k, v)
+
+
+class Switchable(Causal):
+    def __init__(self, method):
+        super().__init__()
+        self.method = method
+
+    def mix(self, q, k, v):
+        if self.method == "fused":
+            return F.scaled_dot_product_attention(q, k, v)
+        return (q @ k.mT).softmax(-1) @ v if self.method == "by hand" else v
+
+
+class Product(nn.Module):
+    def forward(self, a, b):
+        return a @ b
+
+
+class OfSmallModules(Causal):
+    def __init__(self):
+        super().__init__()
+        self.product, self.normalize = Product(), nn.Softmax(-1)
+
+    def mix(self, q, k, v):
+        return self.product(self.normalize(self.product(q, k.mT)), v)
+
+
+def test_attention_is_found_wherever_the_code_keeps_it():
+    fused = functools.partial(F.scaled_dot_product_attention, scale=0.2)
+    layers = [ThroughModule(), ThroughHelper(), ThroughAttribute(fused), OfSmallModules()]
+    layers += [Switchable("fused"), Switchable("by hand"), Switchable("none")]
+    x = torch.randn(2, 5, WIDTH)
+    model, report = check_swap(nn.Sequential(*layers), lambda model: model(x))
+    assert len(report.swapped) == 7 and not any(layer.certain for layer in report.swapped)
+    with track_attention(model) as usage:
+        model(x)
+    assert [(layer.name, layer.route) for layer in usage.layers] == [(str(i), "reference") for i in range(6)]
+
+
+def test_a_block_without_attention_is_no_error_under_the_flash_backend():
+    layer = Switchable("none")
+    swap_attention(layer, backend="flash")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert layer(torch.randn(2, 5, WIDTH)).shape == (2, 5, WIDTH)
+
+
+def test_a_class_that_is_patched_after_one_swap_is_read_anew():
+    class Patched(Causal):
+        def mix(self, q, k, v):
+            return v
+
+    with pytest.warns(UserWarning, match="no attention layer"):
+        swap_attention(Patched())
+    Patched.mix = Causal.mix
+    assert len(swap_attention(Patched()).swapped) == 1
+
+
+def test_another_librarys_patch_runs(monkeypatch, calls):
+    model, run = own("cpu")
+    swap_attention(model)
+    stock = F.scaled_dot_product_attention
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *args, **kwargs: 0 * stock(*args, **kwargs))
+    with pytest.warns(UserWarning, match="has been replaced"):
+        assert not run(model).any() and not calls
 
 
 class OnOurs(Causal):

@@ -1,0 +1,146 @@
+"""The way from a product towards attention, noted call by call."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from fa_modules.core.torch_internals import run_while_compiling
+from fa_modules.integrations.handwritten.fusion import Fused, fuse
+from fa_modules.integrations.handwritten.products import Operand, Product, parse_product
+from fa_modules.integrations.handwritten.steps import Slot, Step, parse_step
+
+# These read a tensor's shape, dtype or device, and none of its values.
+PROPERTIES = frozenset(
+    {"shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_cpu", "is_meta", "is_nested"}
+    | {"size", "dim", "numel", "__len__", "is_floating_point", "is_complex", "element_size", "get_device"}
+)
+FACTORIES = frozenset(
+    {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor", "zeros_like", "ones_like", "full_like"}
+)
+FOLLOWERS = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})  # of their second argument
+_BEFORE_SOFTMAX = ("scale", "add", "fill", "fill_elsewhere", "peak", "shift", "softmax")
+
+
+class Watcher(Protocol):
+    """The call of the layer that a chain belongs to."""
+
+    options: dict[str, Any]
+    was_used: bool
+
+    def report(self, reason: str) -> None: ...
+
+    def note_product(self, shape: tuple[int, ...], reason: str) -> None: ...
+
+
+class Chain:
+    """A product and the steps after it. Only the newest tensor can take another, so the steps form one line.
+
+    It keeps copies of its operands, since the layer may change them in place before they are used.
+    """
+
+    def __init__(self, product: Product, watcher: Watcher) -> None:
+        left, right = (Operand(_copy(x.tensor, product.dtype), x.axes) for x in (product.left, product.right))
+        addend = None if product.addend is None or product.beta == 0 else _copy(product.addend)
+        self.product = product._replace(left=left, right=right, addend=addend)
+        self.watcher = watcher
+        self.steps: list[Step] = []
+        self.newest: Slot | None = Slot(product.shape, product.dtype, left.tensor.device)  # None once it has ended
+        self.peak: Slot | None = None  # the maxima of the newest, which a layer may subtract before its softmax
+        self.records_gradients = torch.is_grad_enabled()
+        self.has_softmax = self.is_fused = False
+
+    def extend(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Step, Slot] | None:
+        """Note a call, if it is a step. Returns the step, and the slot of its result."""
+        newest, peak = self.newest, self.peak
+        if newest is None or torch.is_grad_enabled() != self.records_gradients:
+            return None
+        if name == "detach" and peak is not None and args[0] is peak:  # the maxima get no gradient either way
+            self.peak = Slot(peak.shape, peak.dtype, peak.device)
+            self.peak.peak_dim = peak.peak_dim
+            return Step("peak"), self.peak
+        step = parse_step(name, args, kwargs)
+        subject = next((x for x in args if isinstance(x, Slot)), None)
+        if step is None or subject is not newest or not self._may_follow(step, args):
+            return None
+        if step.kind == "none":
+            return step, newest
+        step = step._replace(
+            operand=None if step.operand is None else _copy(step.operand),
+            shape=newest.shape if step.shape is None else step.shape,
+            dtype=newest.dtype if step.dtype is None else step.dtype,
+        )
+        result = newest if step.in_place else Slot(step.shape, step.dtype, newest.device)
+        if step.kind == "peak":
+            self.peak, result.peak_dim = result, step.value
+        else:
+            self.steps.append(step)
+            self.newest, self.peak = result, None
+            self.has_softmax = self.has_softmax or step.kind == "softmax"
+        return step, result
+
+    def _may_follow(self, step: Step, args: tuple[Any, ...]) -> bool:
+        if step.kind == "dropout":
+            return self.has_softmax and not any(earlier.kind == "dropout" for earlier in self.steps)
+        if step.kind == "shift" and args[1] is not self.peak:
+            return False
+        return not (self.has_softmax and step.kind in _BEFORE_SOFTMAX)
+
+    def finish(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fused | str | None:
+        """The call of `attention` that a second product comes to, or why there is none. None for any other call."""
+        if self.is_fused or not self.has_softmax or torch.is_grad_enabled() != self.records_gradients:
+            return None
+        second = parse_product(name, args, kwargs)
+        if second is None:
+            return None
+        weights_are_left = second.left.tensor is self.newest
+        weights, values = (second.left, second.right) if weights_are_left else (second.right, second.left)
+        if weights.tensor is not self.newest or not is_plain(values.tensor):
+            return None
+        fused = fuse(self.product, self.steps, second, weights_are_left, self.watcher.options)
+        if isinstance(fused, Fused):
+            self.is_fused = self.watcher.was_used = True
+        return fused
+
+    def end(self, name: str, obstacle: str | None = None) -> None:
+        """The call `name` needs the chain's real values."""
+        if self.newest is None:
+            return
+        name = name.strip("_")
+        if self.is_fused:
+            self.watcher.report("its attention map is used as well, so that is computed in full")
+        elif self.has_softmax:
+            self.watcher.report(obstacle or f"its attention map goes through {name}")
+        else:
+            self.watcher.note_product(self.newest.shape, f"its first product goes through {name}, not a softmax")
+        self.newest = self.peak = None
+
+
+def is_plain(x: Any) -> bool:
+    """Whether `x` is a dense tensor with no rules of its own."""
+    is_known = type(x) in (Tensor, torch.nn.Parameter) or (torch.compiler.is_exporting() and isinstance(x, Tensor))
+    return is_known and x.layout == torch.strided and not x.is_nested
+
+
+@run_while_compiling
+def name_of(func: Callable[..., Any]) -> str:
+    name = getattr(func, "__name__", "")
+    return getattr(func.__self__, "__name__", name) if name == "__get__" else name  # type: ignore[attr-defined]
+
+
+def substituted(value: Any, change: Callable[[Any], Any]) -> Any:
+    """The arguments of a call, with `change` applied to everything in their lists, tuples and dicts."""
+    if type(value) in (list, tuple):
+        return type(value)([substituted(item, change) for item in value])
+    if type(value) is dict:
+        return {key: substituted(item, change) for key, item in value.items()}
+    return change(value)
+
+
+def _copy(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    if dtype is not None:
+        return x.to(dtype, copy=True)
+    if not x.requires_grad and 0 in x.stride():  # an expanded mask: keep one of each repeated entry
+        x = x[tuple([slice(1) if stride == 0 else slice(None) for stride in x.stride()])]
+    return x.clone()
