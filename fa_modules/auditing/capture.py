@@ -41,7 +41,7 @@ def capture_calls(model: nn.Module, compute_loss: Callable[[], Tensor]) -> list[
         name = name if repeats[name] == 1 else f"{name} #{repeats[name]}"
         calls.append(CapturedCall(name, _detached(call.inputs), call.plan))
 
-    def record_recomputed(call: observers.Call) -> None:
+    def record_recomputed(call: observers.FinishedCall) -> None:
         """A codebase's own checkpoint makes its calls without a graph first, and again during the backward pass."""
         waiting = [index for index in without_graph if calls[index].inputs.k.shape == call.inputs.k.shape]
         index = next((index for index in waiting if torch.equal(calls[index].inputs.q, call.inputs.q)), None)

@@ -23,6 +23,7 @@ from fa_modules.integrations.layer import Swapped, record_stock_call, report_sto
 from fa_modules.integrations.masks import mask_arguments
 from fa_modules.integrations.survey import names_used
 from fa_modules.integrations.takeover import why_taken_over
+from fa_modules.integrations.versions import why_too_old
 
 FUSED_ATTENTION = {"scaled_dot_product_attention", "dispatch_attention_fn"}  # PyTorch's, and diffusers' way to it
 PRODUCT_NAMES = {"matmul", "mm", "bmm", "baddbmm", "einsum"}
@@ -133,7 +134,7 @@ class Redirect(TorchFunctionMode):
         elif MISSING:
             obstacle = f"this version of PyTorch lacks {MISSING[0]}"
         else:
-            chain = DeferredChain(product, self, func, args, kwargs)
+            chain = DeferredChain(product, self, func, args)
             assert chain.newest is not None
             return new_deferred(chain, chain.newest)
         self.note_product(product.shape, obstacle)
@@ -202,7 +203,7 @@ def choose(module: nn.Module) -> type[Swapped] | str | None:
     names = names_used(module, "forward")
     if names & FUSED_ATTENTION and "fa_modules" not in names:
         return RedirectedLayer
-    if not _has_both_halves(module, names):
+    if not _has_both_halves(module, names) or ("ALL_ATTENTION_FUNCTIONS" in names and why_too_old("transformers")):
         return None
     if names & {"register_hook", "retain_grad"}:
         return "it takes the gradient of a tensor within it, which may be its attention map"

@@ -13,6 +13,7 @@ from torch import nn
 
 from fa_modules.functional import observers
 from fa_modules.integrations.layer import stock_call_listeners
+from fa_modules.integrations.redirect import Redirect
 from fa_modules.integrations.report import AttentionUsage
 from fa_modules.integrations.swap import named_modules, why_stock
 
@@ -63,10 +64,12 @@ def _innermost_running(module_ids: Container[int]) -> nn.Module | None:
 
     Hooks would not do: they miss a method that checkpointing calls again, and switch off some of PyTorch's fast paths.
     """
-    frame = inspect.currentframe()
+    frame, watched = inspect.currentframe(), None
     while frame is not None:
         owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
-        if id(owner) in module_ids:
-            return owner
+        if isinstance(owner, Redirect):  # it knows its layer, even if a child or a checkpoint makes the call
+            watched = watched if owner.layer is None else owner.layer
+        elif id(owner) in module_ids:
+            return owner if watched is None else watched
         frame = frame.f_back
-    return None
+    return watched

@@ -207,8 +207,9 @@ def test_restore_and_a_later_change_of_implementation(device):
         run(model)
 
 
-def test_a_model_outside_the_interface_is_reported():
+def test_a_model_outside_the_interface_is_watched(calls):
     model = transformers.BloomModel(transformers.BloomConfig(vocab_size=32, hidden_size=WIDTH, n_layer=1, n_head=2))
-    with pytest.warns(UserWarning, match="BloomAttention"):
-        assert len(swap_attention(model).skipped) == 1
+    tokens = torch.randint(32, (2, LENGTH))
+    model, report = check_swap(model, lambda model: model(tokens)[0])
+    assert [layer.kind for layer in report.swapped] == ["BloomAttention"] and len(calls) == 1
     assert model.config._attn_implementation == "eager"

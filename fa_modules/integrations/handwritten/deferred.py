@@ -46,7 +46,7 @@ class Call(NamedTuple):
 class DeferredChain(Chain):
     """A chain that can make its calls later, under the settings that each was made under."""
 
-    def __init__(self, product: Product, watcher: Watcher, func: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    def __init__(self, product: Product, watcher: Watcher, func: Callable[..., Any], args: Any) -> None:
         super().__init__(product, watcher)
         assert self.newest is not None
         left, right, addend = self.product.left.tensor, self.product.right.tensor, self.product.addend
@@ -55,8 +55,10 @@ class DeferredChain(Chain):
         self.is_inference = torch.is_inference_mode_enabled()
         self.saving_hook = saved_tensors_pack_hook()
         self.recover_dropout: Callable[[], Tensor] | None = None
+        kwargs = {}
         if product.addend is not None:  # with beta=0 it is an empty buffer as large as the scores
             args = (left.new_zeros(()) if addend is None else addend, left, right)
+            kwargs = {"alpha": product.alpha, "beta": product.beta}
         else:
             args = (args[0], left, right) if product.is_einsum else (left, right)
         self.calls = deque([Call(func, args, kwargs, self.newest, autocast_dtype(self.device), None)])

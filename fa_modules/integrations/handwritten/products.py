@@ -1,5 +1,7 @@
 """`@`, `matmul`, `bmm`, `baddbmm` and `einsum` in one form: two tensors, and a letter for each axis."""
 
+import re
+import string
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +11,7 @@ from fa_modules.core.checks import FLOATS
 from fa_modules.core.torch_internals import autocast_dtype, run_while_compiling
 
 PRODUCTS = ("matmul", "__matmul__", "linalg_matmul", "mm", "bmm", "baddbmm", "einsum")
+_OPERAND_NAMES = ("input", "other", "mat2", "batch1", "batch2")
 _UNNAMED = "9876543210"  # for the axes that `...` stands for, aligned at the right as broadcasting is
 
 
@@ -51,6 +54,9 @@ class Product(NamedTuple):
 
 def parse_product(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Product | None:
     """None for a call that is no contraction of two floating-point tensors, or that PyTorch would refuse."""
+    if kwargs:
+        args = (*args, *[kwargs[key] for key in _OPERAND_NAMES if key in kwargs])
+        kwargs = {key: value for key, value in kwargs.items() if key not in _OPERAND_NAMES}
     if name == "baddbmm" and len(args) == 3 and all(key in ("alpha", "beta") for key in kwargs):
         product = parse_product("bmm", args[1:], {})
         alpha, beta = kwargs.get("alpha", 1.0), kwargs.get("beta", 1.0)
@@ -61,6 +67,8 @@ def parse_product(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> P
         return product._replace(alpha=alpha, beta=beta, addend=args[0])
     if kwargs or not args:
         return None
+    if name == "einsum" and isinstance(args[-1], str):  # einops' own, which some compilers don't look into
+        args = (_with_letters(args[-1]), *args[:-1])
     if name == "einsum":
         operands = args[1] if len(args) == 2 and isinstance(args[1], list | tuple) else args[1:]
         return _product(args[0], *operands, True) if len(operands) == 2 and isinstance(args[0], str) else None
@@ -110,6 +118,12 @@ def _product(equation: str, left: Any, right: Any, is_einsum: bool) -> Product |
     if any(size == 0 for size in sizes.values()):
         return None
     return Product(Operand(left, axes[0]), Operand(right, axes[1]), axes[2], sizes, dtypes[0], is_einsum)
+
+
+@run_while_compiling
+def _with_letters(pattern: str) -> str:
+    words = list(dict.fromkeys(re.findall(r"\w+", pattern)))
+    return re.sub(r"\w+", lambda word: string.ascii_letters[words.index(word[0])], pattern)
 
 
 @run_while_compiling
