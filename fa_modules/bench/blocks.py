@@ -168,8 +168,8 @@ def check(device: torch.device, block: Block, contender: Contender, backend: str
     names = ["out", "dx", "dz"][: 1 + len(inputs)]
     errors = dict(zip(names, map(relative_error, actual, exact), strict=False))
     # Taken together, since some are zero but for rounding: a softmax ignores the bias of the pair's norm.
-    weights = (torch.cat([x.flatten() for x in results[len(names) :]]) for results in (actual, exact))
-    return verdict(errors | {"dweights": relative_error(*weights)}, TOLERANCE)
+    weights, exact_weights = (torch.cat([x.flatten() for x in results[len(names) :]]) for results in (actual, exact))
+    return verdict(errors | {"dweights": relative_error(weights, exact_weights)}, TOLERANCE)
 
 
 def measure(device: torch.device, block: Block, contender: Contender, backend: str) -> dict[str, Any]:

@@ -67,7 +67,7 @@ def _blocks(choice: Choice) -> Iterator[Job]:
     for block, contender in itertools.product(choice.blocks, choice.contenders):
         takes_part = contender.name in ("ours-bf16", blocks.OURS_COMPILED.name, *blocks.PEERS)
         if takes_part and choice.admits(contender, block.attention):
-            arguments = {"block": block.tiny() if choice.tiny else block, "contender": contender}
+            arguments: dict[str, Any] = {"block": block.tiny() if choice.tiny else block, "contender": contender}
             check, measure = (partial(x, **arguments, backend=choice.backend) for x in (blocks.check, blocks.measure))
             labels = _labels("blocks", block.attention, contender)
             yield Job(labels, measure, check, contender.compile_s + BLOCK_COMPILE_S, gib=4)

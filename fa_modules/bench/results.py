@@ -36,7 +36,7 @@ def join(files: Sequence[Row]) -> Row:
     def entries(key: str) -> Iterable[Row]:
         return (entry for results in files for entry in results.get(key, []))
 
-    joined = files[-1] | {"command": "; ".join(results["command"] for results in files)}
+    joined: Row = files[-1] | {"command": "; ".join(results["command"] for results in files)}
     for key in ("workloads", "blocks"):
         shapes: dict[str, Row] = {}
         for shape in entries(key):
