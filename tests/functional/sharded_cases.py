@@ -16,6 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import fa_modules
 from tests.functional.helpers import assert_close, make_mask, make_qkv
+from tests.support.collectives import communicate_through_the_host
 from tests.support.oracle import exact_attention, exact_varlen_attention
 from tests.support.watch import watch_kernels
 
@@ -29,7 +30,8 @@ def run_rank(rank, mesh_shape, cases, folder):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", fa_modules.FallbackWarning)
     if HAS_GPU:
-        torch.cuda.set_device(0)  # all ranks share it, which gloo allows
+        torch.cuda.set_device(0)  # all ranks share it, which NCCL refuses
+        communicate_through_the_host("CUDA")
     ranks, patience = torch.Size(mesh_shape).numel(), datetime.timedelta(minutes=5)
     dist.init_process_group("gloo", f"file://{folder}/store", patience, ranks, rank)
     mesh = init_device_mesh("cuda" if HAS_GPU else "cpu", mesh_shape)
@@ -75,9 +77,9 @@ def batch_and_heads_need_no_communication(mesh):
         q, k, v = (spread(x, mesh, [placement]) for x in make_qkv(mesh.device_type, (3,), heads=4, kv_heads=2))
         with CommDebugMode() as communication:
             out = fa_modules.attention(q, k, v)
-            out.backward(torch.ones_like(out))
+            gradients = torch.autograd.grad(out, [q, k, v], torch.ones_like(out))
         assert communication.get_total_counts() == 0
-        assert out.placements == q.grad.placements == k.grad.placements == (placement,)
+        assert {x.placements for x in (out, *gradients)} == {(placement,)}
     assert fa_modules.explain(q, k, v).out_dtype == torch.float32
 
 
@@ -165,17 +167,25 @@ class Layer(nn.Module):
         return self.o(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape(2, 7, 32))
 
 
+def layer_results(layer, x):
+    out = layer(x)
+    return [whole(y) for y in (out, *torch.autograd.grad(out.square().sum(), [x, *layer.parameters()]))]
+
+
 def a_swapped_tensor_parallel_layer(mesh):
     layer, x = Layer().to(mesh.device_type), trainable(mesh.device_type, 2, 7, 32)
-    exact = copy.deepcopy(layer).double()
+    exact = layer_results(copy.deepcopy(layer).double(), x.double())
     styles = dict.fromkeys("qkv", ColwiseParallel(use_local_output=False)) | {"o": RowwiseParallel()}
-    assert fa_modules.swap_attention(parallelize_module(layer, mesh, styles), **KERNELS).swapped
-
-    def results(model, x):
-        out = model(x)
-        return [whole(y) for y in (out, *torch.autograd.grad(out.square().sum(), [x, *model.parameters()]))]
-
+    fa_modules.swap_attention(parallelize_module(layer, mesh, styles), **KERNELS)
     with pytest.MonkeyPatch.context() as monkeypatch:
         calls = watch_kernels(monkeypatch)
-        assert_close(results(layer, x), results(exact, x.double()))
+        assert_close(layer_results(layer, x), exact)
     assert calls.forward == calls.backward == 1
+
+
+def our_block_in_tensor_parallel(mesh):
+    block = fa_modules.SelfAttention(32, 2, precision="fp32").to(mesh.device_type)
+    x = trainable(mesh.device_type, 2, 7, 32)
+    exact = layer_results(copy.deepcopy(block).double(), x.double())
+    styles = dict.fromkeys(["to_q", "to_k", "to_v"], ColwiseParallel(use_local_output=False))
+    assert_close(layer_results(parallelize_module(block, mesh, styles | {"to_out.0": RowwiseParallel()}), x), exact)

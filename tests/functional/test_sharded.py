@@ -13,6 +13,7 @@ ON_ANY_LINE = [cases.every_option_follows_the_cut, cases.any_number_of_heads, ca
 CASES = {
     (2,): [
         cases.a_swapped_tensor_parallel_layer,
+        cases.our_block_in_tensor_parallel,
         cases.batch_and_heads_need_no_communication,
         *ON_ANY_LINE,
         cases.replicas_agree_under_dropout_whatever_their_seeds,
@@ -31,6 +32,7 @@ CASES = {
 @pytest.mark.parametrize("mesh_shape", CASES, ids=str)
 def test_ranks_give_what_one_process_gives(mesh_shape, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    method = "spawn" if torch.cuda.is_available() else "forkserver"
     multiprocessing.set_forkserver_preload([cases.__name__, "torch._dynamo"])  # imported once for all ranks
     arguments = (mesh_shape, CASES[mesh_shape], tmp_path)
-    torch.multiprocessing.start_processes(cases.run_rank, arguments, math.prod(mesh_shape), start_method="forkserver")
+    torch.multiprocessing.start_processes(cases.run_rank, arguments, math.prod(mesh_shape), start_method=method)
