@@ -36,7 +36,9 @@ def check(device: torch.device, workload: Workload, contender: Contender) -> dic
         attend = contender.prepare(problem)
         if workload.deterministic and not all(map(torch.equal, _results(attend, inputs), _results(attend, inputs))):
             return {"failure": "not deterministic: two calls gave different results"}
-        return verdict(errors_against_float64(problem, attend, inputs), TOLERANCES[contender.inputs])
+        # FlashAttention-4 never writes the gradients of padded keys. A peer is not held to that promise of ours.
+        errors = errors_against_float64(problem, attend, inputs, on_padding=contender.role == "ours")
+    return verdict(errors, TOLERANCES[contender.inputs])
 
 
 def _results(attend: Attend, inputs: Draw) -> list[Tensor]:
@@ -45,7 +47,7 @@ def _results(attend: Attend, inputs: Draw) -> list[Tensor]:
     return [out, *torch.autograd.grad(out, inputs.leaves, inputs.grad_out)]
 
 
-def errors_against_float64(problem: Problem, attend: Attend, inputs: Draw) -> dict[str, float]:
+def errors_against_float64(problem: Problem, attend: Attend, inputs: Draw, on_padding: bool = True) -> dict[str, float]:
     """On the last key head and its query heads, in the first and last sample, or in all that share a bias."""
     workload = problem.workload
     samples = slice(None, None, 1 if workload.pair_bias else max(1, workload.batch - 1))
@@ -58,6 +60,8 @@ def errors_against_float64(problem: Problem, attend: Attend, inputs: Draw) -> di
     actual = checked_part(*_results(attend, inputs))
     keep = _dropout_mask(workload, attend, inputs, samples, heads) if workload.dropout else None
     key_mask = None if problem.key_mask is None else problem.key_mask[samples]
+    if key_mask is not None and not on_padding:
+        actual[2:4] = (torch.where(key_mask[..., None, None], gradient, 0) for gradient in actual[2:4])
     grad_out, *leaves = checked_part(inputs.grad_out, *inputs.leaves)
     exact = exact_results(dataclasses.replace(problem, key_mask=key_mask), Draw(leaves, grad_out), keep)
     return dict(zip(("out", "dq", "dk", "dv", "dbias"), map(relative_error, actual, exact), strict=False))

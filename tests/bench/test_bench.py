@@ -58,6 +58,20 @@ def test_a_wrong_gradient_is_never_timed(device):
     assert "step_plain_ms" not in result
 
 
+def test_only_we_must_give_padded_keys_a_zero_gradient():
+    def leaves_them_unwritten(problem):
+        def attend(q, k, v):
+            k = k.clone()
+            k.register_hook(lambda grad: grad.masked_fill(~problem.key_mask[..., None, None], torch.nan))
+            return peers.eager(problem)(q, k, v)
+
+        return attend
+
+    for role in ("fused", "ours"):
+        result = layers.check(CPU, WORKLOADS["padded-self"], Contender("", "fp32", role, leaves_them_unwritten))
+        assert ("failure" in result) == (role == "ours")
+
+
 @pytest.mark.parametrize("block", [blocks.BLOCKS[index].tiny() for index in (0, 2, 3)], ids=lambda block: block.kind)
 def test_the_peers_block_is_the_same_function_as_ours(block, monkeypatch):
     monkeypatch.setattr(peers, "compiled", lambda function: function)
