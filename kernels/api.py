@@ -66,9 +66,9 @@ def empty_forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | No
     return out, lse[0] if lse else None, saved
 
 
-def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None, Tensor]:
+def forward(inputs: Inputs, options: Options, layout_key: object = None) -> tuple[Tensor, Tensor | None, Tensor]:
     """The output, the log-sum-exp if it was asked for, and what the derivatives need."""
-    out, saved, *lse = run(entry_points.FORWARD, inputs, options)
+    out, saved, *lse = run(entry_points.FORWARD, inputs, options, layout_key)
     return out, lse[0] if lse else None, saved
 
 

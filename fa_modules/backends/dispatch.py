@@ -1,4 +1,4 @@
-"""Decides how a call runs. The answer depends on shapes, dtypes and settings alone, so it is cached by them."""
+"""Decides how a call runs. The answer depends on layouts and settings alone, so it is cached by them."""
 
 import operator
 import warnings
@@ -7,13 +7,14 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from fa_modules.backends import flash
 from fa_modules.backends.chunked import count_scores
 from fa_modules.backends.flash import operators
 from fa_modules.core.input_checks import check_call
 from fa_modules.core.limits import check_score_count
 from fa_modules.core.problem import Arithmetic, Inputs, Options, Request, features, resolve
 from fa_modules.core.subclasses import unknown_subclass
-from fa_modules.core.torch_internals import autocast_dtype, is_compiling, is_readable, run_while_compiling
+from fa_modules.core.torch_internals import autocast_dtype, is_compiling, is_readable, layout_of, run_while_compiling
 
 MAX_CACHED_PLANS = 4096
 
@@ -30,26 +31,28 @@ class Decision(NamedTuple):
     options: Options  # unlike the kernels' own, these may have any scale, and a dropout_p of 1
     reads_values: bool  # whether to look for wrong values in masks and offsets
     warns: bool = False
+    # Set where the kernels take the tensors just as they come. It stands for their layouts, which spares a second look.
+    layout_key: object = None
 
 
-_plans: dict[tuple[Any, ...], Decision] = {}
+_plans: dict[Any, Decision] = {}
 _warned: set[str] = set()
+
+
+def known_plan(inputs: Inputs, request: Request) -> Decision | None:
+    """The plan of an earlier call like this one."""
+    return None if is_compiling() else _plans.get(_signature(inputs, request))
 
 
 def plan_for(inputs: Inputs, request: Request) -> Decision:
     """The plan for a call that is about to run."""
-    if is_compiling():
-        return _announced(make_plan(inputs, request))
-    try:
-        signature = _signature(inputs, request)
-        plan = _plans.get(signature)
-    except (AttributeError, RuntimeError, TypeError):
-        # Symbolic sizes and lists can't be hashed, and what is not a dense tensor is for the checks to name.
-        signature = None
+    signature = None if is_compiling() else _signature(inputs, request)
     if signature is None:
         return _announced(make_plan(inputs, request))
-    if plan is None:
+    if (plan := _plans.get(signature)) is None:
         plan = _announced(make_plan(inputs, request))
+        if plan.route == "kernels" and not plan.reads_values and flash.can_run_directly(inputs, plan.options):
+            plan = plan._replace(layout_key=object())
         if len(_plans) >= MAX_CACHED_PLANS:
             _plans.clear()  # unlike evicting one entry, this needs no lock
         _plans[signature] = plan
@@ -99,18 +102,22 @@ def kernels_run_on(device: torch.device, dtype: torch.dtype) -> bool:
     return _obstacle(device, 16, 16, "native", (), dtype == torch.bfloat16) is None
 
 
-def _signature(inputs: Inputs, request: Request) -> tuple[Any, ...]:
-    """Everything that `make_plan` looks at."""
-    signature = [None if x is None else (type(x), x.shape, x.dtype, x.device, x.layout) for x in inputs]
-    return (
-        *signature,
-        request,
-        request.dropout_p is True or request.scale is True,  # refused, though equal to 1.0
-        autocast_dtype(inputs.q.device),
-        torch.are_deterministic_algorithms_enabled(),
-        inputs.cu_seqlens_q is not None and _shares_offsets(inputs),
-        inputs.alibi_slopes is not None and inputs.alibi_slopes.requires_grad,
-    )
+def _signature(inputs: Inputs, request: Request) -> tuple[Any, ...] | None:
+    """Everything that `plan_for` looks at, or None for a call that isn't cached."""
+    try:
+        hash(request)
+        return (
+            *[x if x is None else layout_of(x) for x in inputs],
+            request,
+            request.dropout_p is True or request.scale is True,  # refused, though equal to 1.0
+            autocast_dtype(inputs.q.device),
+            torch.are_deterministic_algorithms_enabled(),
+            inputs.cu_seqlens_q is not None and _shares_offsets(inputs),
+            inputs.alibi_slopes is not None and inputs.alibi_slopes.requires_grad,
+        )
+    except (AttributeError, RuntimeError, TypeError):
+        # Symbolic numbers and lists can't be hashed, and what is not a dense tensor is for the checks to name.
+        return None
 
 
 def _shares_offsets(inputs: Inputs) -> bool:

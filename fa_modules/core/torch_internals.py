@@ -39,7 +39,8 @@ _AS_TRANSFORMED = "every call takes the slower path that serves torch.func"
 _in_functorch = private("_C._are_functorch_transforms_active", lambda: True, _AS_TRANSFORMED)
 _HAS_DUAL_LEVEL = private("autograd.forward_ad._current_level", None, _AS_TRANSFORMED) is not None
 
-_is_jit_tracing = private("_C._is_tracing", torch.jit.is_tracing, "a call takes the host a little longer")
+_A_LITTLE_SLOWER = "a call takes the host a little longer"
+_is_jit_tracing = private("_C._is_tracing", torch.jit.is_tracing, _A_LITTLE_SLOWER)
 _exclude_dispatch_key = private("_C._SetExcludeDispatchKeyGuard", None, "derivatives leave inference mode instead")
 cpu_flash_attention = private("_scaled_dot_product_flash_attention_for_cpu", None, "a CPU runs the chunked reference")
 # `F.scaled_dot_product_attention` as PyTorch ships it, whoever has patched `F` since.
@@ -49,6 +50,9 @@ builtin_sdpa = private(
     "a patch of PyTorch's attention is noticed only if it comes after importing fa_modules",
 )
 function_modes = private("overrides._get_current_function_mode_stack", list, "other libraries' modes go unnoticed")
+
+# `empty_on_gpu(sizes, strides, dtype)` allocates on the current GPU, in half the time that `torch.empty` takes.
+empty_on_gpu = private("_C._dynamo.guards._empty_strided_cuda", None, _A_LITTLE_SLOWER)
 
 is_compiling = torch.compiler.is_compiling
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -85,6 +89,19 @@ def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling `module` runs anything but its `forward`."""
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     return bool(own or torch.nn.modules.module._has_any_global_hook())
+
+
+def is_plain_eager() -> bool:
+    """In code that is not being compiled: whether nothing traces or transforms it either."""
+    return not (_dispatch_modes() or _is_jit_tracing() or _ALWAYS_TRACED or is_transformed())
+
+
+def layout_of(x: Tensor) -> tuple[Any, ...]:
+    """All that may decide how a plain tensor is read. Raises for one that has no memory, or is of another type."""
+    if type(x) not in _PLAIN:
+        raise TypeError
+    address = x.data_ptr()  # 0 for a tensor of zeros that is a mere flag
+    return x.shape, x.stride(), x.dtype, x.device, address % 16 if address else None, x.is_neg()
 
 
 def is_readable(x: Tensor) -> bool:

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from fa_modules import reference
 from fa_modules.backends import fallback, flash, stock
-from fa_modules.backends.dispatch import make_plan, plan_for
+from fa_modules.backends.dispatch import Decision, known_plan, make_plan, plan_for
 from fa_modules.backends.explanation import Explanation, describe
 from fa_modules.core.checks import check_packing
 from fa_modules.core.problem import Causal, Inputs, Options, Request, Window
 from fa_modules.core.subclasses import has_dtensor
-from fa_modules.core.torch_internals import is_compiling
+from fa_modules.core.torch_internals import is_compiling, is_plain_eager
 from fa_modules.core.value_checks import checked_inputs
 from fa_modules.functional import observers
 from fa_modules.padding import Padding
@@ -130,23 +130,28 @@ def explain(
 
 def run(inputs: Inputs, request: Request) -> tuple[Tensor, Tensor | None]:
     """The one path that every attention call takes. Returns the output, and the log-sum-exp if asked for."""
-    if has_dtensor(inputs):
-        from fa_modules.functional.sharded import run_on_shards
+    plan = known_plan(inputs, request)
+    if plan is None:
+        if has_dtensor(inputs):
+            from fa_modules.functional.sharded import run_on_shards
 
-        return run_on_shards(run, inputs, request)
-    plan = plan_for(inputs, request)
-    if plan.reads_values:
-        inputs = checked_inputs(inputs)
-    inputs = normalized(inputs)
-    options = plan.options
-    if options.dropout_p == 1:  # the same result, with nothing to divide by zero
-        out, lse = ROUTES[plan.route](inputs._replace(v=inputs.v * 0), options._replace(dropout_p=0.0))
+            return run_on_shards(run, inputs, request)
+        plan = plan_for(inputs, request)
+    if plan.layout_key is not None and is_plain_eager():
+        out, lse = flash.run_directly(inputs, plan.options, plan.layout_key)
     else:
-        out, lse = ROUTES[plan.route](inputs, options)
+        inputs = normalized(checked_inputs(inputs) if plan.reads_values else inputs)
+        out, lse = _follow(plan, inputs)
     if not is_compiling() and observers.active:
         for observer in tuple(observers.active):
             observer(observers.FinishedCall(inputs, request, plan, out, lse))
     return out, lse
+
+
+def _follow(plan: Decision, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+    if plan.options.dropout_p == 1:  # the same result, with nothing to divide by zero
+        return ROUTES[plan.route](inputs._replace(v=inputs.v * 0), plan.options._replace(dropout_p=0.0))
+    return ROUTES[plan.route](inputs, plan.options)
 
 
 def parse(

@@ -1,10 +1,11 @@
 """Compiles kernels and loads them onto the GPU, several at a time."""
 
 import contextlib
+import logging
 import os
 import warnings
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -28,6 +29,7 @@ class Loaded(NamedTuple):
     function: Function | None  # None where only Triton's own launcher knows how to call it
 
 
+_PATIENCE = 2.0  # seconds; loading from Triton's cache takes less, and goes unmentioned
 _loaded: dict[tuple[Any, ...], Loaded | OutOfResources] = {}
 
 
@@ -90,4 +92,8 @@ def load_side_by_side(launches: Iterable[Launch], device: torch.device) -> None:
         warnings.catch_warnings(),  # Triton changes the filters, and threads would put back each other's
         ThreadPoolExecutor(os.cpu_count()) as threads,
     ):
-        list(threads.map(attempt, distinct.values()))
+        if wait([threads.submit(attempt, launch) for launch in distinct.values()], _PATIENCE).not_done:
+            names = ", ".join(dict.fromkeys(launch.kernel.__name__ for launch in distinct.values()))
+            logging.getLogger("fa_modules").warning(
+                "fa_modules is compiling %s. Triton keeps them on disk for later runs.", names
+            )

@@ -32,8 +32,13 @@ def _check(status: int) -> None:
         raise RuntimeError(f"CUDA refused to launch an attention kernel: {(text.value or b'').decode()} ({status})")
 
 
+_thread = threading.local()
+
+
 def ensure_context(device_index: int) -> None:
     """A thread has none until its first call into CUDA's runtime, which a cached allocation doesn't make."""
+    if hasattr(_thread, "has_context"):
+        return
     cuda, context = libcuda(), c_void_p()
     _check(cuda.cuCtxGetCurrent(byref(context)))
     if not context:
@@ -41,6 +46,7 @@ def ensure_context(device_index: int) -> None:
         _check(cuda.cuDeviceGet(byref(device), device_index))
         _check(cuda.cuDevicePrimaryCtxRetain(byref(context), device))
         _check(cuda.cuCtxSetCurrent(context))
+    _thread.has_context = True
 
 
 def _backwards(element: Any, values: Sequence[int]) -> Any:

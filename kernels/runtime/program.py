@@ -1,12 +1,15 @@
 """Scripts made ready to run, and kept by the signature of their call."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
+
+from fa_modules.core.torch_internals import empty_on_gpu
 
 from ..arguments import ALIGNMENT
 from ..hardware import made_current
@@ -49,22 +52,35 @@ def launcher_for(script: Script) -> Callable[[Tensors], None]:
     return DirectLaunches(calls) if calls and len(calls) == len(script.launches) else through_triton(script)
 
 
+def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 class Program:
     def __init__(self, script: Script, prepares: bool) -> None:
         self.prepares = prepares
         self._device = script.device
-        self._scratch_bytes = script.scratch.size
-        self._results = [(result.shape, result.dtype) for result in script.results]
+        self._gpu = script.device.index if script.device.type == "cuda" else None
+        self._has_scratch = script.scratch.size > 0
+        buffers = [((script.scratch.size,), torch.uint8)] if self._has_scratch else []
+        buffers += [(result.shape, result.dtype) for result in script.results]
+        self._allocations = [(shape, _contiguous_strides(shape), dtype) for shape, dtype in buffers]
         self._launch_all = launcher_for(script)
 
     def run(self, given: Tensors) -> list[Tensor]:
-        device = self._device
-        # By position, a tuple of sizes takes PyTorch twice as long to parse.
-        results = [torch.empty(size=shape, dtype=dtype, device=device) for shape, dtype in self._results]
-        scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=device) if self._scratch_bytes else None
-        with made_current(device):
-            self._launch_all((*given, scratch, *results))
-        return results
+        if self._gpu is not None and self._gpu != torch.cuda.current_device():
+            with made_current(self._device):
+                return self.run(given)
+        if self._gpu is not None and empty_on_gpu is not None:
+            fresh = [empty_on_gpu(*allocation) for allocation in self._allocations]
+        else:
+            # By position, a tuple of sizes takes PyTorch twice as long to parse.
+            fresh = [torch.empty(size=shape, dtype=dtype, device=self._device) for shape, _, dtype in self._allocations]
+        if self._has_scratch:
+            self._launch_all((*given, *fresh))
+            return fresh[1:]
+        self._launch_all((*given, None, *fresh))
+        return fresh
 
 
 def _written(routine: Routine, tensors: Tensors, settings: Any) -> Script:
@@ -82,11 +98,11 @@ def _written(routine: Routine, tensors: Tensors, settings: Any) -> Script:
     return script
 
 
-_programs: dict[tuple[Any, ...], Program] = {}
+_programs: dict[object, Program] = {}
 _kept_launches = 0
 
 
-def _keep(signature: tuple[Any, ...], program: Program, launches: int) -> None:
+def _keep(signature: object, program: Program, launches: int) -> None:
     global _kept_launches
     _kept_launches += launches
     if _kept_launches > _MOST_LAUNCHES:
@@ -95,15 +111,22 @@ def _keep(signature: tuple[Any, ...], program: Program, launches: int) -> None:
     _programs[signature] = program
 
 
-def run(routine: Routine, tensors: Tensors, settings: Any) -> list[Tensor]:
-    """The routine's results. The first of `tensors` names the device."""
+def _signature(routine: Routine, tensors: Tensors, settings: Any) -> tuple[Any, ...]:
     layouts = [x if x is None else (x.shape, x.stride(), x.dtype, x.is_cuda, x.data_ptr() % ALIGNMENT) for x in tensors]
-    device = tensors[0].device
-    signature = (routine, settings, device, *layouts)
+    return routine, settings, tensors[0].device, *layouts
+
+
+def run(routine: Routine, tensors: Tensors, settings: Any, key: object = None) -> list[Tensor]:
+    """The routine's results. The first of `tensors` names the device.
+
+    A caller that has looked at the layouts already may pass a `key` that it uses for this very signature alone.
+    """
+    signature = key or _signature(routine, tensors, settings)
     program = _programs.get(signature)
     if program is not None:
         return program.run(routine.prepare(tensors, settings) if program.prepares else tensors)
 
+    device = tensors[0].device
     for x in tensors:
         if x is not None and x.device != device:
             raise ValueError(f"a tensor that attention saved on {device} came back on {x.device}; is a hook at fault?")

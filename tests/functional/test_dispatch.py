@@ -67,6 +67,23 @@ def test_a_cached_plan_follows_autocast_and_the_deterministic_switch(device):
         torch.use_deterministic_algorithms(False)
 
 
+def test_a_repeated_call_notices_every_change_of_layout(device, kernel_calls):
+    """Each of these has the shape and dtype of the first, whose plan leads straight to its launches."""
+    storage = torch.randn(2 * 3 * 16 + 1, device=device).half()
+    first = storage[:48].view(3, 1, 16)
+    for q in (
+        first,
+        first,
+        storage[1:49].view(3, 1, 16),
+        storage[:96].view(3, 1, 32)[..., :16],
+        torch._neg_view(first),
+    ):
+        exact = attention(q.double(), first.double(), first.double(), backend="reference")
+        torch.testing.assert_close(attention(q, first, first, backend="flash").double(), exact, rtol=2e-3, atol=2e-3)
+    assert dispatch.known_plan(Inputs(first, first, first), Request(backend="flash")).layout_key is not None
+    assert kernel_calls.forward == 5
+
+
 def test_the_plan_cache_is_bounded(monkeypatch):
     monkeypatch.setattr(dispatch, "MAX_CACHED_PLANS", 4)
     for length in range(1, 12):

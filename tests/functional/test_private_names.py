@@ -64,6 +64,7 @@ GROUPS = {
         "_C._functorch.is_legacy_batchedtensor",
         "Tensor._is_zerotensor",
         "_C._is_tracing",
+        "_C._dynamo.guards._empty_strided_cuda",
         "_C._SetExcludeDispatchKeyGuard",
         "_scaled_dot_product_flash_attention_for_cpu",
         "_C._nn.scaled_dot_product_attention",

@@ -122,6 +122,7 @@ def test_opcheck(operator, arithmetic, dtype, device, monkeypatch):
     def forward_into_zeros(*arguments):  # opcheck compares the unused slack of saved buffers too
         with monkeypatch.context() as patch:
             patch.setattr(torch, "empty", torch.zeros)
+            patch.setattr("fa_modules.kernels.runtime.program.empty_on_gpu", None)
             return forward(*arguments)
 
     monkeypatch.setattr(operators.api(), "forward", forward_into_zeros)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import io
 import os
 import re
 import tempfile
@@ -71,7 +72,7 @@ def both_ways(capability, *arguments, **keywords):
 
 
 def everyday_use():
-    """The kernels compiled by each pass, then the outcomes of launches from new threads and of a refused one."""
+    """What each pass compiles and says of it, then the outcomes of launches from new threads and of a refused one."""
     with absent_gpu(90) as library:
         import torch
 
@@ -99,12 +100,14 @@ def everyday_use():
             with ThreadPoolExecutor(1) as thread:
                 return thread.submit(outcome).result()
 
-        ahead, back = compiled_by(forward), compiled_by(lambda: forward().backward(q))
+        with mock.patch.object(compiler, "_PATIENCE", 0), contextlib.redirect_stderr(io.StringIO()) as terminal:
+            ahead, back = compiled_by(forward), compiled_by(lambda: forward().backward(q))
+        notices = [line for line in terminal.getvalue().splitlines() if line.startswith("fa_modules")]
         from_threads = [outcome_in_new_thread()]
         with mock.patch.multiple(program, _programs={}, launcher_for=program.through_triton):
             from_threads.append(outcome_in_new_thread())
         ctypes.c_int.in_dll(library, "launch_status").value = 701
-        return ahead, back, from_threads, outcome()
+        return ahead, back, notices, from_threads, outcome()
 
 
 def racing_first_calls():

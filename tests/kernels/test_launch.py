@@ -39,9 +39,10 @@ def test_the_driver_gets_the_same_bytes_as_from_triton(oldest, capability, call,
 @needs_compiler
 @both_tritons
 def test_compiling_ahead_new_threads_and_refusals(oldest):
-    by_forward, by_backward, from_threads, refused = uninterpreted("launching.everyday_use", oldest=oldest)
+    by_forward, by_backward, notices, from_threads, refused = uninterpreted("launching.everyday_use", oldest=oldest)
     assert by_forward == ["convert_query_grad", "hopper_backward", "hopper_forward", "prepare_backward"]
     assert by_backward == []
+    assert len(notices) == 1 and notices[0].startswith("fa_modules is compiling hopper_forward, prepare_backward")
     assert from_threads == ["launched", "launched"]
     assert refused == "CUDA refused to launch an attention kernel: the absent driver refuses (701)"
 

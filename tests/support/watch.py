@@ -15,17 +15,18 @@ ALLOCATORS = {
 }
 
 
+def poisoned(x):
+    if x.is_floating_point():
+        return x.fill_(torch.nan)
+    return x.fill_(True if x.dtype == torch.bool else torch.iinfo(x.dtype).max)
+
+
 class PoisonedBuffers(TorchFunctionMode):
     """Fresh buffers hold NaN (integers: their largest value), so that an element nobody wrote shows."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        if function in ALLOCATORS and result.numel():
-            if result.is_floating_point():
-                result.fill_(torch.nan)
-            else:
-                result.fill_(True if result.dtype == torch.bool else torch.iinfo(result.dtype).max)
-        return result
+        return poisoned(result) if function in ALLOCATORS else result
 
 
 class KernelCalls(Counter):
@@ -44,8 +45,11 @@ class KernelCalls(Counter):
 
 def watch_kernels(monkeypatch):
     from fa_modules.kernels import api
+    from fa_modules.kernels.runtime import program
 
     calls = KernelCalls()
+    if allocate := program.empty_on_gpu:  # no mode sees it
+        monkeypatch.setattr(program, "empty_on_gpu", lambda *layout: poisoned(allocate(*layout)))
 
     def watched(name, entry_point):
         def call(inputs, options, *args, **kwargs):

@@ -29,8 +29,34 @@ def attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
     return out if out.dtype == out_dtype else out.to(out_dtype), lse
 
 
+def can_run_directly(inputs: Inputs, options: Options) -> bool:
+    is_plain_memory = all(x is None or (x.data_ptr() and not x.is_neg()) for x in inputs)  # see `in_memory`
+    return is_plain_memory and options.dropout_p < 1 and _within_contract(inputs, options)
+
+
+def run_directly(inputs: Inputs, options: Options, layout_key: object) -> tuple[Tensor, Tensor | None]:
+    """All that is left of `attention` in plain eager code, for a call that `can_run_directly`."""
+    if options.dropout_p > 0 and inputs.seed is None:
+        inputs = inputs._replace(seed=draw_seed(inputs.q.device))
+    if needs_gradient(inputs.q, inputs.k, inputs.v, inputs.bias):
+        return eager.attention(inputs, options, layout_key)
+    return operators.forward(inputs, options, layout_key)[:2]
+
+
+def _within_contract(inputs: Inputs, options: Options) -> bool:
+    return (
+        options.scale > 0
+        and (options.arithmetic != "fp32" or options.out_dtype == torch.float32)
+        and (inputs.bias is None or inputs.bias.dtype != torch.float64)
+        and inputs.alibi_slopes is None
+        and inputs.q.ndim <= 5
+    )
+
+
 def as_kernels_take_it(inputs: Inputs, options: Options) -> tuple[Inputs, Options, Folding | None]:
-    """The same problem within the kernels' contract. Most calls need no change."""
+    """The same problem within the kernels' contract."""
+    if _within_contract(inputs, options):
+        return inputs, options, None
     if options.scale <= 0:
         inputs = inputs._replace(q=-inputs.q if options.scale < 0 else inputs.q * 0)
         options = options._replace(scale=-options.scale or 1.0)

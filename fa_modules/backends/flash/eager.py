@@ -13,8 +13,8 @@ from fa_modules.core.problem import Inputs, Options
 from fa_modules.core.torch_internals import direct_apply, is_transformed
 
 
-def attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
-    return _apply((inputs, options), inputs.q, inputs.k, inputs.v, inputs.bias)[:2]
+def attention(inputs: Inputs, options: Options, layout_key: object = None) -> tuple[Tensor, Tensor | None]:
+    return _apply((inputs, options, layout_key), inputs.q, inputs.k, inputs.v, inputs.bias)[:2]
 
 
 class _Attention(torch.autograd.Function):
@@ -26,10 +26,10 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: tuple[Inputs, Options], q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None
+        ctx: Any, call: tuple[Inputs, Options, object], q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        inputs, options = call
-        out, lse, saved = operators.forward(inputs, options)
+        inputs, options, layout_key = call
+        out, lse, saved = operators.forward(inputs, options, layout_key)
         ctx.options = options
         ctx.set_materialize_grads(False)
         if options.arithmetic == "native":

@@ -24,11 +24,11 @@ def api() -> Any:
     return importlib.import_module("fa_modules.kernels.api")
 
 
-def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The output, the log-sum-exp if asked for, and what the derivatives need."""
-    if is_traced(inputs.q) or subclasses_among(inputs):
+def forward(inputs: Inputs, options: Options, layout_key: object = None) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The output, the log-sum-exp if asked for, and what the derivatives need. See `Decision.layout_key`."""
+    if layout_key is None and (is_traced(inputs.q) or subclasses_among(inputs)):
         return _unpack(forward_operator(*schema.flatten(inputs, options)), options)
-    return _forward(inputs, options)
+    return _forward(inputs, options, layout_key)
 
 
 def backward(
@@ -73,8 +73,8 @@ def placeholder(shape: Sequence[int], like: Tensor) -> Tensor:
     return like.new_empty_strided(shape, (0,) * len(shape))
 
 
-def _forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None, Tensor]:
-    result = api().forward(inputs, options)
+def _forward(inputs: Inputs, options: Options, layout_key: object = None) -> tuple[Tensor, Tensor | None, Tensor]:
+    result = api().forward(inputs, options, layout_key)
     if usage.trackers and options.arithmetic == "auto":
         usage.record(api().hi_lo_heads(inputs, options, result[2]))
     return result
