@@ -8,17 +8,26 @@ import inspect
 from typing import Any
 
 import torch
-from diffusers.models import attention_processor as stock
-from diffusers.models.transformers.pixart_transformer_2d import PixArtTransformer2DModel
-from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
 from torch import Tensor, nn
 
 from fa_modules.core.checks import check_settings
+from fa_modules.core.torch_internals import run_while_compiling
 from fa_modules.functional import attention
-from fa_modules.integrations.layer import Swapped
+from fa_modules.integrations.layer import Swapped, cached, remove_pre_hooks, report_stock_call
 from fa_modules.integrations.masks import mask_arguments
 from fa_modules.integrations.redirect import FUSED_ATTENTION, Redirect
 from fa_modules.integrations.survey import names_used
+from fa_modules.integrations.takeover import is_original, why_taken_over
+from fa_modules.integrations.versions import why_too_old
+
+if _reason := why_too_old("diffusers"):
+    raise ImportError(_reason)
+
+from diffusers.models import attention_processor as stock
+from diffusers.models.transformers.pixart_transformer_2d import PixArtTransformer2DModel
+from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
+
+from fa_modules.integrations import diffusers_dispatch
 
 __all__ = ["FlashAttnProcessor"]
 
@@ -27,6 +36,10 @@ _PLAIN = (stock.AttnProcessor2_0, stock.AttnProcessor, stock.SlicedAttnProcessor
 _ADDED_KV = (stock.AttnAddedKVProcessor, stock.SlicedAttnAddedKVProcessor)
 # These only repeat the mask over the heads, so it may be bool.
 _PASS_MASK_ON = (*_PLAIN, stock.FusedAttnProcessor2_0, stock.IPAdapterAttnProcessor2_0)
+# `Attention` passes the last two to every processor's layer, and keeps them from these.
+_KNOWN_ARGUMENTS = frozenset(("temb", "ip_adapter_masks", "ip_hidden_states"))
+_HELPERS = ("prepare_attention_mask", "get_attention_scores")  # where tools that edit attention maps get in
+_FUSED_BACKENDS = ("native", "_native_cudnn", "_native_efficient", "_native_flash", "_native_math")
 _BY_HAND = "its processor, {}, does not use PyTorch's fused attention"
 
 
@@ -49,7 +62,11 @@ class FlashAttnProcessor:
                 "FlashAttnProcessor expects a diffusers Attention layer without added key and value projections, "
                 f"got a {type(attn).__name__} that needs its own processor. Use fa_modules.swap_attention(model)."
             )
-        return _attend(attn, hidden_states, encoder_hidden_states, attention_mask, temb, self.options)
+        inputs = (hidden_states, encoder_hidden_states, attention_mask, temb)
+        if reason := why_taken_over():
+            report_stock_call(attn, reason, self.options["backend"])
+            return (stock.AttnProcessor2_0 if attn.scale_qk else stock.AttnProcessor)()(attn, *inputs)
+        return _attend(attn, *inputs, self.options)
 
     def __repr__(self) -> str:
         return f"FlashAttnProcessor({', '.join(f'{name}={value!r}' for name, value in self.options.items())})"
@@ -66,7 +83,9 @@ def _attend(
     legacy: bool = False,
 ) -> Tensor:
     """A plain `Attention` layer. The legacy processors differ in honouring `attn.scale` and ignoring qk norm."""
-    x = hidden_states if attn.spatial_norm is None else attn.spatial_norm(hidden_states, temb)
+    x, kind = hidden_states, type(attn.processor)
+    if attn.spatial_norm is not None and kind is not stock.SlicedAttnProcessor:
+        x = attn.spatial_norm(x, temb)
     if hidden_states.ndim == 4:
         x = x.flatten(2).transpose(1, 2)
     if attn.group_norm is not None:
@@ -77,9 +96,9 @@ def _attend(
         context = x
 
     heads = (attn.heads, -1)
-    q = attn.to_q(x).unflatten(-1, heads)
-    k = attn.to_k(context).unflatten(-1, heads)
-    v = attn.to_v(context).unflatten(-1, heads)
+    q = torch.unflatten(attn.to_q(x), -1, heads)
+    k = torch.unflatten(attn.to_k(context), -1, heads)
+    v = torch.unflatten(attn.to_v(context), -1, heads)
     if attn.norm_q is not None and not legacy:
         q = attn.norm_q(q)
     if attn.norm_k is not None and not legacy:
@@ -89,7 +108,8 @@ def _attend(
     # By default only the legacy processor gets a layer with scale_qk=False.
     scale = attn.scale if legacy or isinstance(attn.processor, FlashAttnProcessor) else None
     out = attention(q, k, v, scale=scale, **masks, **options)
-    out = attn.to_out[1](attn.to_out[0](out.flatten(2).to(q.dtype)))
+    projection, dropout, *_ = attn.to_out
+    out = dropout(projection(out.flatten(2).to(q.dtype)))
 
     if hidden_states.ndim == 4:
         out = out.transpose(1, 2).reshape(hidden_states.shape)
@@ -119,10 +139,44 @@ class ProcessorLayer(Swapped):
         return self.run_processor(Redirect(self.attention_options), *args, **kwargs)
 
     def run_processor(self, redirect: Redirect, *args: Any, **kwargs: Any) -> Any:
-        result = redirect.run(super().forward, *args, **kwargs)
+        if reason := why_taken_over():
+            self.report_stock_call(reason)
+            return super().forward(*args, **kwargs)
+        if not torch.compiler.is_compiling() and self._only_dispatches():
+            result = diffusers_dispatch.run(redirect, super().forward, *args, **kwargs)
+        else:
+            result = redirect.run(super().forward, *args, **kwargs)
         if not redirect.was_used:
-            self.report_stock_call(_BY_HAND.format(type(self.processor).__name__))
+            self.report_stock_call(_why_other_backend(self.processor) or _BY_HAND.format(type(self.processor).__name__))
         return result
+
+    def _only_dispatches(self) -> bool:
+        processor = self.processor
+        return (
+            _leaves_attention_to_the_dispatcher(self.stock_class, type(processor))
+            and diffusers_dispatch.backend_of(processor) == "native"
+            and diffusers_dispatch.is_in_front()
+        )
+
+
+@cached
+def _leaves_attention_to_the_dispatcher(layer_class: type, processor_class: type) -> bool:
+    names = names_used(processor_class, "__call__") | names_used(layer_class, "forward")
+    return "dispatch_attention_fn" in names and not names & {"scaled_dot_product_attention", "softmax"}
+
+
+def _why_other_backend(processor: Any) -> str | None:
+    if not hasattr(processor, "_attention_backend"):
+        return None
+    backend = diffusers_dispatch.backend_of(processor)
+    if "flex" in backend:  # no advice: any other backend would break a model whose masks are BlockMasks
+        return "it runs on FlexAttention"
+    parallel = getattr(processor, "_parallel_config", None)
+    if parallel is not None and parallel.context_parallel_config.ring_degree > 1:
+        return "it runs with ring attention; the swap serves Ulysses mode"
+    if backend not in (_FUSED_BACKENDS if parallel is None else ("native",)):
+        return f'its attention backend is "{backend}"; set that to "native" first'
+    return None
 
 
 class AttentionLayer(ProcessorLayer):
@@ -139,9 +193,11 @@ class AttentionLayer(ProcessorLayer):
     ) -> Any:
         kind, options = type(self.processor), self.attention_options
         inputs = (hidden_states, encoder_hidden_states, attention_mask)
-        if kind in _PLAIN or kind is FlashAttnProcessor:
+        if kind is FlashAttnProcessor and why_taken_over():
+            return FlashAttnProcessor(**options)(self, *inputs, kwargs.get("temb"))
+        if kind is FlashAttnProcessor or (kind in _PLAIN and self.may_stand_in(kwargs)):
             return _attend(self, *inputs, kwargs.get("temb"), options, legacy=kind in _PLAIN[1:])
-        if kind in _ADDED_KV:
+        if kind in _ADDED_KV and self.may_stand_in(kwargs):
             return Redirect(options, scale=self.scale).run(stock.AttnAddedKVProcessor2_0(), self, *inputs)
         heads_share_mask = (
             kind in _PASS_MASK_ON
@@ -150,6 +206,21 @@ class AttentionLayer(ProcessorLayer):
             and attention_mask.shape[0] == hidden_states.shape[0]
         )
         return self.run_processor(Redirect(options, heads_share_mask=heads_share_mask), *inputs, **kwargs)
+
+    def may_stand_in(self, kwargs: dict[str, Any]) -> bool:
+        """Whether our code may run in place of the processor's: all arguments are known, and nothing is patched."""
+        return (
+            all(name in _KNOWN_ARGUMENTS for name in kwargs)
+            and _are_unpatched(type(self), type(self.processor))
+            and not any(name in self.__dict__ for name in _HELPERS)
+            and why_taken_over() is None
+        )
+
+
+@run_while_compiling
+def _are_unpatched(layer_class: type[Swapped], processor_class: Any) -> bool:
+    methods = [getattr(layer_class.stock_class, name) for name in ("forward", *_HELPERS)]
+    return all(is_original(method, stock) for method in (*methods, processor_class.__call__))
 
 
 def choose(module: nn.Module) -> type[Swapped] | str | None:
@@ -160,11 +231,8 @@ def choose(module: nn.Module) -> type[Swapped] | str | None:
     is_general = stock_class.forward is stock.Attention.forward
     if is_general and type(processor) in (*_PLAIN, *_ADDED_KV, FlashAttnProcessor):
         return AttentionLayer
-    if getattr(processor, "_parallel_config", None) is not None:
-        return "it runs with context parallelism"
-    backend = getattr(processor, "_attention_backend", None)
-    if backend is not None and "native" not in str(getattr(backend, "value", backend)):
-        return f"its attention backend is {backend}; call reset_attention_backend() first"
+    if reason := _why_other_backend(processor):
+        return reason
     if not FUSED_ATTENTION & (names_used(type(processor), "__call__") | names_used(stock_class, "forward")):
         return _BY_HAND.format(type(processor).__name__)
     return AttentionLayer if is_general else ProcessorLayer
@@ -210,6 +278,8 @@ class PaddingHook:
             kind = type(layer.processor)
             if not isinstance(layer, AttentionLayer) or not (kind in _PASS_MASK_ON or kind is FlashAttnProcessor):
                 return None
+            if kind in _PLAIN and not layer.may_stand_in(kwargs.get("cross_attention_kwargs") or {}):
+                return None  # the processor itself will run, and may add the mask to its scores
         return args, {**kwargs, "encoder_attention_mask": _KeptKeys(mask)}
 
 
@@ -231,6 +301,4 @@ def attach(module: nn.Module) -> None:
 
 
 def detach(module: nn.Module) -> None:
-    for key, hook in list(module._forward_pre_hooks.items()):
-        if isinstance(hook, PaddingHook):
-            del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
+    remove_pre_hooks(module, PaddingHook)

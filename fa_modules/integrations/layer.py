@@ -78,6 +78,13 @@ def restore_layer(layer: Swapped) -> None:
     del layer.attention_options
 
 
+def remove_pre_hooks(module: nn.Module, kind: type) -> None:
+    """Remove an adapter's hooks, which take keyword arguments. Unlike a handle, their class survives a copy."""
+    for key, hook in list(module._forward_pre_hooks.items()):
+        if isinstance(hook, kind):
+            del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
+
+
 def why_fixed(layer: nn.Module) -> str | None:
     """Why a change of this layer's class would have no effect, or would undo someone else's."""
     if isinstance(layer, Swapped) and "stock_class" not in vars(type(layer)):

@@ -1,5 +1,8 @@
 """Whether another library has taken over `F.scaled_dot_product_attention`, so that its code has to run, not ours."""
 
+from types import ModuleType
+from typing import Any
+
 from torch.nn import functional as F
 
 from fa_modules.core.torch_internals import builtin_sdpa, function_modes
@@ -16,3 +19,8 @@ def why_taken_over() -> str | None:
         if type(mode).__module__.partition(".")[0] not in ("torch", "fa_modules"):
             return f"{type(mode).__name__}, a TorchFunctionMode, may have taken over F.scaled_dot_product_attention"
     return None
+
+
+def is_original(function: Any, module: ModuleType) -> bool:
+    """Whether a function that an adapter stands in for is still the one that `module` defines, and not a patch."""
+    return getattr(function, "__module__", None) == module.__name__ and not hasattr(function, "__wrapped__")

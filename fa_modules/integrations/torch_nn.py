@@ -11,6 +11,7 @@ from fa_modules.functional import attention
 from fa_modules.functional.maps import attention_weights
 from fa_modules.integrations.layer import Swapped
 from fa_modules.integrations.masks import mask_arguments
+from fa_modules.integrations.takeover import is_original, why_taken_over
 
 
 class MultiheadAttention(Swapped, nn.MultiheadAttention):
@@ -25,9 +26,8 @@ class MultiheadAttention(Swapped, nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        if (need_weights or query.is_nested) and _would_fall_back(self, query):
-            # The fallback would only compute the map a second time.
-            self.report_stock_call("off the GPU, that takes dense inputs and need_weights=False")
+        if reason := self._why_stock(query, need_weights):
+            self.report_stock_call(reason)
             return super().forward(
                 query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
             )
@@ -42,6 +42,10 @@ class MultiheadAttention(Swapped, nn.MultiheadAttention):
         q, k, v = (self._split_heads(x) for x in self._project(query, key, value))
         if not batched and key_padding_mask is not None:
             key_padding_mask = key_padding_mask[None]
+        if is_causal and attn_mask is not None and (need_weights or key_padding_mask is not None):
+            # Here stock goes by the mask, not the hint. So do we, unless the mask can be the plain causal one.
+            has_extra_keys = self.bias_k is not None or self.add_zero_attn
+            is_causal = attn_mask.ndim == 2 and not attn_mask.requires_grad and not has_extra_keys
         masks = self._masks(key_padding_mask, attn_mask, is_causal, q.shape[0], q.shape[1], k.shape[1])
         if self.bias_k is not None and self.bias_v is not None:
             k, v = _append(k, self.bias_k), _append(v, self.bias_v)
@@ -59,6 +63,13 @@ class MultiheadAttention(Swapped, nn.MultiheadAttention):
             out = out.transpose(0, 1)
         return F.linear(out, self.out_proj.weight, self.out_proj.bias), weights
 
+    def _why_stock(self, query: Tensor, need_weights: bool) -> str | None:
+        if (need_weights or query.is_nested) and _would_fall_back(self, query):  # it would compute the map twice
+            return "on a CPU, pass need_weights=False and no nested tensors to use fa_modules"
+        if not is_original(F.multi_head_attention_forward, F):
+            return "F.multi_head_attention_forward has been replaced"
+        return why_taken_over()
+
     def merge_masks(self, attn_mask: Tensor | None, key_padding_mask: Tensor | None, query: Tensor) -> Any:
         """The only call that this module gets when a stock encoder layer takes its fused path."""
         if not _would_fall_back(self, query):
@@ -69,6 +80,11 @@ class MultiheadAttention(Swapped, nn.MultiheadAttention):
         packed = self.in_proj_weight
         if packed is not None and query is key and key is value:
             return F.linear(query, packed, self.in_proj_bias).chunk(3, -1)
+        if packed is not None and key is value:
+            sizes = (self.embed_dim, 2 * self.embed_dim)
+            q_weight, kv_weight = packed.split(sizes)
+            q_bias, kv_bias = (None, None) if self.in_proj_bias is None else self.in_proj_bias.split(sizes)
+            return F.linear(query, q_weight, q_bias), *F.linear(key, kv_weight, kv_bias).chunk(2, -1)
         weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight) if packed is None else packed.chunk(3)
         biases = (None,) * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
         return tuple(F.linear(*operands) for operands in zip((query, key, value), weights, biases, strict=True))
@@ -86,7 +102,7 @@ class MultiheadAttention(Swapped, nn.MultiheadAttention):
         if padding is not None:
             padding = _as_ours("key_padding_mask", padding, [(batch, k_len)], extra_keys)[:, None, None]
         masks = mask_arguments(padding)
-        if is_causal and (mask is None or not extra_keys):  # a promise that `mask` is the causal one
+        if is_causal:  # a promise that `mask` is the causal one
             return {**masks, "causal": "top_left"}
         if mask is None:
             return masks
@@ -131,6 +147,8 @@ class TransformerEncoderLayer(Swapped, nn.TransformerEncoderLayer):
         if src.is_nested and _would_fall_back(self, src):
             self.report_stock_call("off the GPU, PyTorch's nested tensors are faster for inference on a padded batch")
             return super().forward(src, src_mask, src_key_padding_mask, is_causal)
+        if not _hands_masks_straight_on(self):
+            src_mask, src_key_padding_mask = _as_bias(src_mask, src), _as_bias(src_key_padding_mask, src)
         if self.norm_first:
             x = src + self._sa_block(self.norm1(src), src_mask, src_key_padding_mask, is_causal=is_causal)
             return x + self._ff_block(self.norm2(x))
@@ -150,10 +168,32 @@ class TransformerEncoder(Swapped, nn.TransformerEncoder):
     ) -> Tensor:
         if not self.training and _would_fall_back(self, src):  # stock may drop the padding from the whole layer
             return super().forward(src, mask, src_key_padding_mask, is_causal)
+        if not all(map(_hands_masks_straight_on, self.layers)):
+            mask, src_key_padding_mask = _as_bias(mask, src), _as_bias(src_key_padding_mask, src)
         # Stock compares an unlabelled mask with the causal one, which waits for the GPU.
         for layer in self.layers:
             src = layer(src, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal))
         return src if self.norm is None else self.norm(src)
+
+
+def _hands_masks_straight_on(layer: Any) -> bool:
+    """Whether no code of the user's lies between an encoder layer and its attention. That would expect biases."""
+    layer_class, attention_class = _stock_class(layer), _stock_class(layer.self_attn)
+    return (
+        layer_class.forward is nn.TransformerEncoderLayer.forward
+        and layer_class._sa_block is nn.TransformerEncoderLayer._sa_block
+        and attention_class.forward is nn.MultiheadAttention.forward
+    )
+
+
+def _stock_class(module: nn.Module) -> Any:
+    return module.stock_class if isinstance(module, Swapped) else type(module)
+
+
+def _as_bias(mask: Tensor | None, x: Tensor) -> Tensor | None:
+    if mask is None or mask.dtype != torch.bool:
+        return mask
+    return torch.zeros_like(mask, dtype=x.dtype).masked_fill(mask, -torch.inf)
 
 
 def choose(module: nn.Module) -> type[Swapped] | str | None:

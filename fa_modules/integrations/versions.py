@@ -3,7 +3,10 @@
 import importlib
 import re
 
-_OLDEST = {"transformers": (5, 4)}  # earlier ones describe a mask with other arguments
+_OLDEST = {
+    "transformers": (5, 4),  # earlier ones describe a mask with other arguments
+    "diffusers": (0, 37),  # earlier ones lack parts of the attention dispatcher
+}
 
 
 def why_too_old(library: str) -> str | None:

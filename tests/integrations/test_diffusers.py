@@ -238,5 +238,38 @@ def test_such_a_processor_set_after_the_swap_is_not_silent(device):
 def test_another_attention_backend_is_reported():
     model, _ = models.flux("cpu")
     model.transformer_blocks[0].attn.set_attention_backend("flex")
-    with pytest.warns(UserWarning, match="reset_attention_backend"):
-        assert len(swap_attention(model).swapped) == 1
+    with pytest.warns(UserWarning, match="FlexAttention"):
+        report = swap_attention(model)
+    assert len(report.swapped) == 1
+    assert report.skipped[0].reason == "it runs on FlexAttention"  # with no advice that would break a BlockMask
+
+
+@pytest.mark.parametrize(("version", "swapped"), [("0.27.2", 0), ("0.37.0", 1)])
+@pytest.mark.filterwarnings("ignore:swap_attention")
+def test_layers_of_an_older_diffusers_are_left_alone(version, swapped, monkeypatch):
+    monkeypatch.setattr(diffusers, "__version__", version)
+    report = swap_attention(layer("cpu"))
+    assert len(report.swapped) == swapped and all("needs diffusers 0.37" in x.reason for x in report.skipped)
+
+
+def test_a_swap_leaves_other_models_with_the_same_processor_alone(device, calls):
+    (model, run), (other, _) = models.flux(device), models.flux(device)
+    other.set_attn_processor(model.attn_processors)
+    swap_attention(model, backend="reference")
+    run(other)
+    assert not calls
+    run(model)
+    assert len(calls) == 2
+
+
+def test_an_argument_that_the_processor_ignores_still_gets_diffusers_warning(device, calls, monkeypatch):
+    warned, x = [], torch.randn(2, 7, WIDTH, device=device)
+    monkeypatch.setattr(processors.logger, "warning", warned.append)
+    check_swap(layer(device), lambda model: model(x, atention_mask=x))
+    assert len(calls) == 1 and len(warned) == 2 and warned[0] == warned[1]
+
+
+def test_a_sliced_processor_skips_the_spatial_norm(device):
+    stock = layer(device, spatial_norm_dim=4, processor=processors.SlicedAttnProcessor(1))
+    x, condition = torch.randn(2, WIDTH, 3, 2, device=device), torch.randn(2, 4, 3, 2, device=device)
+    check_swap(stock, lambda model: model(x, temb=condition))

@@ -172,3 +172,35 @@ def test_the_functional_form_is_reported():
 
     with pytest.warns(UserWarning, match="left 1 of 1"):
         assert swap_attention(Pool()).skipped[0].kind == "Pool"
+
+
+def test_one_tensor_as_keys_and_values(device):
+    x, memory = torch.randn(3, 2, WIDTH).to(device), torch.randn(5, 2, WIDTH).to(device)
+    check_swap(nn.MultiheadAttention(WIDTH, 2, bias=False).to(device), lambda model: model(x, memory, memory)[0])
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("config", [{}, {"add_bias_kv": True}], ids=str)
+def test_the_causal_hint_overrules_the_mask_only_where_it_does_in_stock(config, padded, device):
+    stock, x = nn.MultiheadAttention(WIDTH, 2, **config).to(device), torch.randn(5, 2, WIDTH).to(device)
+    stock.learned = nn.Parameter(torch.randn(5, 5).to(device))
+    causal = nn.Transformer.generate_square_subsequent_mask(5, device)
+    padding = as_bias(torch.arange(5) >= torch.tensor([[3], [5]])).to(device) if padded else None
+    check_swap(stock, lambda model: model(x, x, x, padding, False, model.learned + causal, is_causal=True)[0])
+
+
+class Biased(nn.TransformerEncoderLayer):
+    def _sa_block(self, x, attn_mask, key_padding_mask, is_causal=False):
+        return super()._sa_block(x, attn_mask + torch.eye(5, device=x.device), key_padding_mask)
+
+
+class BiasedEarlier(nn.TransformerEncoderLayer):
+    def forward(self, src, src_mask, **others):
+        return super().forward(src, src_mask + torch.eye(5, device=src.device), **others)
+
+
+@pytest.mark.parametrize("layer_class", [Biased, BiasedEarlier])
+def test_a_subclass_still_gets_its_masks_as_biases(layer_class, device):
+    stock = nn.TransformerEncoder(layer_class(WIDTH, 2, WIDTH, dropout=0.0, batch_first=True), 1).to(device)
+    x, hide = torch.randn(2, 5, WIDTH).to(device), torch.ones(5, 5).tril(-2).bool().to(device)
+    check_swap(stock, lambda model: model(x, hide))

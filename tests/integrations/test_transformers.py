@@ -10,45 +10,7 @@ transformers = pytest.importorskip("transformers")
 import fa_modules.integrations.transformers  # noqa: E402, F401
 from fa_modules import restore_attention, swap_attention  # noqa: E402
 from tests.integrations.parity import HEAD_DIM, assert_same, check_swap, compile_whole, padding_mask, results  # noqa: E402
-
-WIDTH, LENGTH = 2 * HEAD_DIM, 9
-COMMON = {
-    "vocab_size": 32,
-    "hidden_size": WIDTH,
-    "intermediate_size": WIDTH,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "initializer_range": 0.1,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-ENCODER = {**COMMON, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-DECODER = {**COMMON, "num_key_value_heads": 1, "head_dim": HEAD_DIM}
-CONFIGS = {
-    "bert": ENCODER,
-    "esm": {**ENCODER, "position_embedding_type": "rotary"},
-    "modernbert": {**COMMON, "num_hidden_layers": 2, "local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
-    "clip_text_model": {**COMMON, "eos_token_id": 2},
-    "gpt2": {**COMMON, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
-    "llama": DECODER,
-    "mistral": {**DECODER, "sliding_window": 3},
-    "gemma2": {**DECODER, "num_hidden_layers": 2, "sliding_window": 3, "attn_logit_softcapping": 0.5},
-    "gpt_oss": {**DECODER, "sliding_window": 3, "num_local_experts": 2, "num_experts_per_tok": 2},
-    "t5": {"vocab_size": 32, "d_model": WIDTH, "d_kv": HEAD_DIM, "d_ff": 8, "num_layers": 1, "dropout_rate": 0.0},
-}
-
-
-def build(name, device, auto_class=transformers.AutoModel, implementation="eager", **changes):
-    config = transformers.AutoConfig.for_model(name, **{**CONFIGS[name], **changes})
-    torch.manual_seed(0)
-    model = auto_class.from_config(config, attn_implementation=implementation).to(device)
-    ids, keep = torch.randint(3, 32, (2, LENGTH)).to(device), padding_mask(device, LENGTH)
-    inputs = {"input_ids": ids, "attention_mask": keep.long()}
-    if config.is_encoder_decoder:
-        inputs |= {"decoder_input_ids": ids, "use_cache": False}
-    # Eager attention makes up a result for padding that sees no key, so only real tokens count.
-    return model, lambda model, **kwargs: model(**{**inputs, **kwargs})[0] * keep[..., None]
+from tests.integrations.transformers_models import CONFIGS, LENGTH, WIDTH, build  # noqa: E402
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -81,10 +43,8 @@ def test_attn_implementation(name, padded, device, calls):
     assert len(calls) == 1 and (calls[0].inputs.key_mask is not None) == padded
 
 
-def test_packed_sequences_and_a_users_own_mask(device):
+def test_a_users_own_mask(device):
     stock, run = build("llama", device, use_cache=False)
-    positions = torch.tensor([[0, 1, 2, 3, 0, 1, 0, 1, 2]], device=device)
-    check_swap(stock, lambda model: run(model, attention_mask=None, position_ids=positions))
     bias = torch.randn(2, 1, LENGTH, LENGTH, device=device)
     check_swap(stock, lambda model: run(model, attention_mask=bias))
 
@@ -213,3 +173,88 @@ def test_a_model_outside_the_interface_is_watched(calls):
     model, report = check_swap(model, lambda model: model(tokens)[0])
     assert [layer.kind for layer in report.swapped] == ["BloomAttention"] and len(calls) == 1
     assert model.config._attn_implementation == "eager"
+
+
+@pytest.mark.parametrize(("name", "implementation"), [("bert", "sdpa"), ("bert", "eager"), ("gemma2", "eager")])
+def test_an_unknown_argument_runs_stock_and_says_so(name, implementation, device, calls):
+    model, run = build(name, device, implementation=implementation)
+    unknown = {"lengths": torch.ones(2)}
+    expected = run(model, **unknown)
+    swap_attention(model, backend="reference")
+    with pytest.warns(UserWarning, match="given lengths="):
+        assert torch.equal(run(model, **unknown), expected) and not calls
+    swap_attention(model, backend="flash")
+    with pytest.raises(RuntimeError, match="given lengths="):
+        run(model, **unknown)
+
+
+def test_an_unknown_argument_reaches_the_implementation_that_knows_it(device, monkeypatch):
+    def tempered(module, query, *args, temperature, **kwargs):
+        return transformers.AttentionInterface()["sdpa"](module, query / temperature, *args, **kwargs)
+
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "tempered", tempered)
+    masks = transformers.AttentionMaskInterface._global_mapping
+    monkeypatch.setitem(masks, "tempered", masks["sdpa"])
+    with pytest.warns(UserWarning, match="given temperature="):
+        stock, run = build("llama", device, implementation="tempered")
+        check_swap(stock, lambda model: run(model, temperature=0.1))
+
+
+def test_what_a_trainer_passes_is_known(device, calls):
+    model, _ = build("llama", device, transformers.AutoModelForCausalLM)
+    swap_attention(model, backend="reference")
+    ids = torch.randint(3, 32, (2, LENGTH), device=device)
+    model(ids, labels=ids, num_items_in_batch=torch.tensor(16), output_hidden_states=True, return_dict=True, later=None)
+    assert len(calls) == 1
+
+
+def test_a_swap_leaves_other_models_on_the_same_config_alone(device, calls):
+    model, run = build("bert", device, implementation="sdpa")
+    config = model.config
+    other = transformers.BertModel(config).to(device)
+    swap_attention(model)
+    run(other)
+    assert config._attn_implementation == "sdpa" and not calls
+
+    swap_attention(other)
+    restore_attention(model)
+    run(other), run(model)
+    assert len(calls) == 1 and model.config is config and model.encoder.layer[0].attention.self.config is config
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+def test_swapping_one_layer_leaves_the_others_alone(implementation, device, calls):
+    stock, run = build("mistral", device, implementation=implementation, num_hidden_layers=2)
+    model = copy.deepcopy(stock)
+    swap_attention(model.layers[0], backend="reference")
+    assert_same(results(model, run), results(stock, run), 1e-4)
+    assert len(calls) == 1
+    swap_attention(model, backend="reference")
+    restore_attention(model.layers[0])
+    with pytest.warns(UserWarning, match="since set to"):
+        assert_same(results(model, run), results(stock, run), 1e-4)
+
+
+def test_edits_to_a_swapped_models_config_survive_restoring(device):
+    model, _ = build("llama", device, implementation="sdpa")
+    swap_attention(model)
+    model.resize_token_embeddings(40, mean_resizing=False)
+    restore_attention(model)
+    assert (model.config.vocab_size, model.config._attn_implementation) == (40, "sdpa")
+
+
+def test_the_parts_of_a_composite_model_keep_sharing_its_sub_configs():
+    parts = {"text_config": CONFIGS["clip_text_model"], "vision_config": {**CONFIGS["bert"], "image_size": 32}}
+    model = transformers.CLIPModel(transformers.CLIPConfig(**parts))
+    swap_attention(model)
+    assert model.config.text_config is model.text_model.config
+    assert model.config.text_config._attn_implementation == "fa_modules"
+
+
+def test_queries_that_all_samples_share(device):
+    q, kv = torch.randn(1, 2, 3, HEAD_DIM, device=device), torch.randn(4, 2, 5, HEAD_DIM, device=device)
+    out, _ = transformers.AttentionInterface()["fa_modules"](torch.nn.Identity(), q, kv, kv, None)
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        q.double().expand(4, -1, -1, -1), kv.double(), kv.double()
+    )
+    assert (out - expected.transpose(1, 2)).norm() < 5e-3 * expected.norm()

@@ -1,0 +1,97 @@
+"""transformers: importing this package registers `attn_implementation="fa_modules"`."""
+
+from typing import Any
+
+from torch import nn
+
+from fa_modules.integrations.layer import Swapped, remove_pre_hooks
+from fa_modules.integrations.survey import names_used
+from fa_modules.integrations.versions import why_too_old
+
+if _reason := why_too_old("transformers"):
+    raise ImportError(_reason)
+
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+
+from fa_modules.integrations.transformers.configs import (
+    NAME,
+    configs_held_by,
+    return_to_shared_configs,
+    use_own_configs,
+)
+from fa_modules.integrations.transformers.forward import attention_forward
+from fa_modules.integrations.transformers.masks import make_mask
+from fa_modules.integrations.transformers.packing import PackingHook
+
+__all__: list[str] = []
+
+_SPARSE = "it selects its keys with a sparse indexer"
+
+AttentionInterface.register(NAME, attention_forward)
+AttentionMaskInterface.register(NAME, make_mask)
+
+
+class InterfaceLayer(Swapped):
+    """A layer that finds its attention function through its config. It only carries the options."""
+
+    config: PreTrainedConfig
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if (implementation := self.config._attn_implementation) != NAME:
+            if "_implementation_before_swap" in vars(self):
+                self.report_stock_call(f"its attn_implementation was since set to {implementation!r}")
+            else:
+                self.report_stock_call(f"its masks are made for {implementation!r}, so swap the whole model")
+        return super().forward(*args, **kwargs)
+
+
+def choose(module: nn.Module) -> type[Swapped] | str | None:
+    names = names_used(type(module), "forward")
+    if "ALL_ATTENTION_FUNCTIONS" not in names or not isinstance(getattr(module, "config", None), PreTrainedConfig):
+        return None
+    if getattr(module.config, "output_attentions", False):
+        return "its config has output_attentions=True, which transformers allows only with eager attention"
+    return _SPARSE if "indexer" in names else InterfaceLayer
+
+
+def remember(module: nn.Module) -> None:
+    """Switch the swapped layers to our function. Parents come first, so the outermost module with a config does it."""
+    layers = _layers_in(module) if configs_held_by(module) else []
+    implementations = {layer.config._attn_implementation for layer in layers} - {NAME}
+    if not implementations:
+        return
+    if not isinstance(module, PreTrainedModel) and not implementations <= {"eager", "sdpa", None}:
+        return  # The model around it goes on making its masks, and we read only theirs.
+    if any(choose(part) == _SPARSE for part in module.modules()):
+        return  # Such a layer would follow the config. The others take copies of their own, when their turn comes.
+    use_own_configs(module)
+    # Each layer that shares a config keeps its own note, since any of them may be pruned.
+    for layer in layers:
+        if layer.config._attn_implementation != NAME:
+            vars(layer)["_implementation_before_swap"] = layer.config._attn_implementation
+    for layer in layers:  # The public setter would also switch sub-configs, whose layers may have been left alone.
+        layer.config._attn_implementation_internal = NAME
+
+
+def attach(module: nn.Module) -> None:
+    if not isinstance(module, PreTrainedModel) or not PackingHook.fits(module):
+        return
+    layers = _layers_in(module)
+    is_innermost = sum(isinstance(part, PreTrainedModel) for part in module.modules()) == 1
+    if layers and is_innermost:
+        remove_pre_hooks(module, PackingHook)
+        replaces_flash = "flash" in (vars(layers[0]).get("_implementation_before_swap") or "")
+        module.register_forward_pre_hook(PackingHook(module, replaces_flash), with_kwargs=True)
+
+
+def detach(module: nn.Module) -> None:
+    remove_pre_hooks(module, PackingHook)
+    return_to_shared_configs(module)
+    if isinstance(module, InterfaceLayer) and "_implementation_before_swap" in vars(module):
+        before = vars(module).pop("_implementation_before_swap")
+        if module.config._attn_implementation == NAME:
+            module.config._attn_implementation_internal = before
+
+
+def _layers_in(module: nn.Module) -> list[InterfaceLayer]:
+    return [layer for layer in module.modules() if isinstance(layer, InterfaceLayer)]

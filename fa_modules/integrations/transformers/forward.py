@@ -1,0 +1,178 @@
+"""The function that a layer calls under `attn_implementation="fa_modules"`."""
+
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.utils import output_capturing
+
+from fa_modules.functional import attention
+from fa_modules.functional.maps import attention_weights
+from fa_modules.integrations.layer import Swapped, report_stock_call
+from fa_modules.integrations.masks import mask_arguments
+from fa_modules.integrations.takeover import why_taken_over
+from fa_modules.integrations.transformers import packing
+from fa_modules.integrations.transformers.configs import NAME
+from fa_modules.integrations.transformers.masks import BandMask, is_written_for_eager, stock_mask
+from fa_modules.integrations.transformers.packing import Texts
+
+# A model hands its layers every keyword that it was called with. Any that is not listed here might change attention.
+_HONOURED = (
+    *("is_causal", "position_bias", "softcap", "s_aux", "sinks", "deterministic", "output_attentions"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "position_ids", packing.KEYWORD),
+)
+_SAID_ELSEWHERE = ("sliding_window", "cache_position", "max_length_q", "max_length_k")  # by the mask, or the offsets
+_FOR_OTHER_MODULES = (
+    *("cache", "past_key_values", "use_cache", "position_embeddings", "seq_idx", "padding_mask"),
+    *("input_ids", "inputs_embeds", "token_type_ids", "mm_token_type_ids", "special_tokens_mask", "offset_mapping"),
+    *("encoder_hidden_states", "encoder_attention_mask", "decoder_input_ids", "decoder_attention_mask"),
+    *("pixel_values", "image_sizes", "image_grid_thw", "video_grid_thw", "interpolate_pos_encoding", "adapter_names"),
+    *("labels", "shift_labels", "num_items_in_batch", "ignore_index", "logits_to_keep", "skip_logits"),
+    *("return_dict", "output_hidden_states", "output_router_logits"),
+)
+KNOWN_ARGUMENTS = frozenset((*_HONOURED, *_SAID_ELSEWHERE, *_FOR_OTHER_MODULES))
+# The keys that a sparse layer has selected. For eager and sdpa it makes a mask instead, so neither can stand in.
+_SPARSE = ("indices", "block_indices")
+
+
+def attention_forward(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: BandMask | Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """An `AttentionInterface` function: takes `[batch, heads, length, dim]`, returns `[batch, length, heads, dim]`."""
+    options = module.attention_options if isinstance(module, Swapped) else {}
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if q.shape[0] != k.shape[0]:  # learned queries, which all samples share
+        batch = max(q.shape[0], k.shape[0])
+        q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
+    scores = _visible_keys(module, attention_mask, q, kwargs)
+    obstacle = why_taken_over() or _why_unknown(module, kwargs)
+    texts = obstacle or _find_texts(module, attention_mask, q, k, bool(scores.get("causal")), kwargs)
+    if isinstance(texts, str):
+        report_stock_call(module, texts, options.get("backend", "auto"))
+        return _run_stock(module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **kwargs)
+
+    if (position_bias := kwargs.get("position_bias")) is not None:
+        position_bias = position_bias[(None,) * (4 - position_bias.ndim)]
+        scores["bias"] = position_bias + scores["bias"] if "bias" in scores else position_bias
+    scores.update(scale=scaling, softcap=kwargs.get("softcap") or None)
+    if kwargs.get("deterministic") and options.get("deterministic") is None:
+        options = {**options, "deterministic": True}
+    sinks = kwargs.get("sinks") if kwargs.get("s_aux") is None else kwargs["s_aux"].view(-1, 1, 1)
+
+    arguments = {**scores, **options, "dropout_p": dropout, "return_lse": sinks is not None}
+    out = attention(q, k, v, **arguments) if texts is None else packing.attend(q, k, v, texts, arguments)
+    share = None
+    if sinks is not None:  # A sink is one more score in each row, with no value: it only takes its share.
+        out, lse = out
+        share = torch.sigmoid(lse[..., None] - sinks)
+        out = (out * share.transpose(1, 2)).to(out.dtype)
+
+    output_attentions = kwargs.get("output_attentions")
+    if not (output_attentions or _model_collects_maps()):
+        return out.contiguous(), None
+    with nullcontext() if output_attentions else _hidden_from_checkpointing(module):
+        weights = attention_weights(q, k, **(scores if texts is None else packing.with_dense_mask(q, k, texts, scores)))
+        return out.contiguous(), (weights if share is None else weights * share).to(q.dtype)
+
+
+def _why_unknown(module: nn.Module, kwargs: dict[str, Any]) -> str | None:
+    for name, value in kwargs.items():
+        if name in KNOWN_ARGUMENTS or value is None or value is False:
+            continue
+        if name in _SPARSE:
+            raise NotImplementedError(f'{type(module).__name__} passes {name}=, which "{NAME}" does not support')
+        return f"it was given {name}=, and fa_modules does not know what that does to attention"
+    return None
+
+
+def _visible_keys(module: nn.Module, mask: Any, q: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(mask, BandMask):
+        return dict(mask.arguments)
+    if mask is not None:
+        return mask_arguments(mask[(None,) * (4 - mask.ndim)])
+    causal = kwargs.get("is_causal")
+    if causal is None:  # Eager attention never reads the attribute, so a model written for it may have it wrong.
+        causal = getattr(module, "is_causal", False)
+        causal = causal and not is_written_for_eager(type(getattr(module, "config", None)))
+    return {"causal": "top_left"} if causal and q.shape[1] > 1 else {}
+
+
+def _find_texts(
+    module: nn.Module, mask: Any, q: Tensor, k: Tensor, causal: bool, kwargs: dict[str, Any]
+) -> Texts | str | None:
+    """The texts that are packed into this call, None if it is not packed, or why they can't be kept apart."""
+    if kwargs.get("cu_seq_lens_q") is not None or kwargs.get("cu_seq_lens_k") is not None:
+        return packing.texts_from_offsets(q, k, kwargs)
+    texts = mask.texts if isinstance(mask, BandMask) else None
+    if packing.KEYWORD in kwargs:
+        # While tracing, transformers takes even the positions that it made itself for packed. The hook knows better.
+        texts = texts if texts is not None and texts.counted else kwargs[packing.KEYWORD]
+    elif texts is None and kwargs.get("position_ids") is not None:
+        texts = _texts_from_layers_positions(mask, q, kwargs["position_ids"])
+    if texts is None or texts.shape != q.shape[:2]:
+        return None
+    config = getattr(module, "config", None)
+    has_cross_attention = getattr(config, "is_encoder_decoder", False) or getattr(config, "is_decoder", False)
+    if not causal and (has_cross_attention or q.shape[1] != k.shape[1]):  # positions say nothing of another sequence
+        return None
+    if q.shape[1] != k.shape[1]:
+        return (
+            "position_ids restart, and the cache does not say which text its keys belong to" if texts.counted else None
+        )
+    return texts
+
+
+def _texts_from_layers_positions(mask: Any, q: Tensor, positions: Tensor) -> Texts | None:
+    """With no hook to do it, a layer reads the positions. As in transformers, a mask from the caller overrules them."""
+    if mask is None:
+        return packing.texts_from_positions(positions, *q.shape[:2])
+    if not isinstance(mask, BandMask) or mask.arguments.get("key_mask") is not None:
+        return None
+    if mask.positions_read is positions:
+        return None
+    texts = packing.texts_from_positions(positions, *q.shape[:2])
+    if not torch.compiler.is_compiling():  # the other layers get the same mask, and need not wait for the GPU again
+        mask.positions_read, mask.texts = positions, texts
+    return texts
+
+
+def _run_stock(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> Any:
+    """The implementation that the layer had before the swap, or else transformers' default."""
+    needs_eager = any(kwargs.get(name) is not None for name in ("softcap", "s_aux", "sinks"))
+    implementation = vars(module).get("_implementation_before_swap", "eager" if needs_eager else "sdpa") or "eager"
+    function = _eager_function(type(module)) if implementation == "eager" else ALL_ATTENTION_FUNCTIONS[implementation]
+    kwargs.pop(packing.KEYWORD, None)
+    return function(module, query, key, value, stock_mask(mask, implementation, query.dtype), **kwargs)
+
+
+def _eager_function(layer_class: type) -> Any:
+    """Each model's file has its own, which is registered nowhere."""
+    for owner in layer_class.__mro__:
+        if function := getattr(sys.modules[owner.__module__], "eager_attention_forward", None):
+            return function
+    raise RuntimeError(f"{layer_class.__name__} has to run its eager attention, which was not found: restore it first")
+
+
+def _model_collects_maps() -> bool:
+    """Many models keep `output_attentions` from their layers, and gather whatever maps these return."""
+    collector = getattr(output_capturing, "_active_collector", None)
+    if collector is None or (torch.compiler.is_compiling() and not collector.compiling):  # a ContextVar can't be traced
+        return False
+    return any(name.endswith("attentions") for name in collector.get() or ())
+
+
+def _hidden_from_checkpointing(module: nn.Module) -> AbstractContextManager[Any]:
+    """Nothing collects maps when a layer is recomputed, so their graph has to keep its own tensors."""
+    if not module.training or torch.compiler.is_compiling():
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)

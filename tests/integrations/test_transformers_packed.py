@@ -1,0 +1,129 @@
+"""Packed batches, against each text run alone through the stock model."""
+
+import copy
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+
+import fa_modules.integrations.transformers  # noqa: E402, F401
+from fa_modules import swap_attention  # noqa: E402
+from tests.integrations.parity import TOLERANCE, assert_same, check_swap, compile_whole, results  # noqa: E402
+from tests.integrations.transformers_models import build  # noqa: E402
+
+DECODERS, ENCODERS = ["llama", "mistral", "gpt2", "gemma2", "gpt_oss"], ["bert", "roberta", "modernbert", "esm"]
+TEXTS = [[5, 6, 7, 8, 9, 10], [11], [12, 13, 14], [15, 16, 17, 18]]
+
+
+def collate(name, device, offsets):
+    collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=offsets)
+    batch = collator([{"input_ids": text} for text in TEXTS])
+    del batch["labels"]
+    batch["position_ids"] += name == "roberta"  # it counts from its padding token's id, plus one
+    return {key: value.to(device) if torch.is_tensor(value) else value for key, value in batch.items()}
+
+
+def alone(model):
+    return torch.cat([model(torch.tensor([text], device=model.device))[0] for text in TEXTS], 1)
+
+
+def check_packed(stock, batch, backend="reference", prepare=None):
+    model = copy.deepcopy(stock)
+    swap_attention(model, backend=backend)
+    if prepare:
+        prepare(model)
+    packed = results(model, lambda model: model(**batch)[0].flatten(0, 1)[None])
+    assert_same(packed, results(stock, alone), TOLERANCE[backend])
+
+
+def all_packed(calls):
+    return calls and all(x.inputs.cu_seqlens_q is not None and x.inputs.mask is x.inputs.bias is None for x in calls)
+
+
+@pytest.mark.parametrize("offsets", [False, True], ids=["position_ids", "cu_seq_lens"])
+@pytest.mark.parametrize(
+    ("name", "use_cache"), [*((x, False) for x in DECODERS + ENCODERS), *((x, True) for x in DECODERS)]
+)
+def test_each_text_is_as_if_alone(name, use_cache, offsets, device, calls):
+    check_packed(build(name, device, use_cache=use_cache)[0], collate(name, device, offsets))
+    assert all_packed(calls)
+
+
+@pytest.mark.parametrize(("name", "offsets"), [("llama", True), ("mistral", False), ("modernbert", False)])
+def test_the_packed_kernels_run_under_checkpointing(name, offsets, device, kernel_calls, calls):
+    stock, _ = build(name, device)
+    check_packed(stock, collate(name, device, offsets), "flash", lambda model: model.gradient_checkpointing_enable())
+    assert kernel_calls.backward == stock.config.num_hidden_layers and all_packed(calls)
+
+
+@pytest.mark.parametrize("offsets", [False, True])
+@pytest.mark.parametrize(("name", "use_cache"), [("llama", False), ("llama", True), ("bert", False)])
+def test_attn_implementation(name, use_cache, offsets, device, calls):
+    (stock, _), batch = build(name, device), collate(name, device, offsets)
+    model, _ = build(name, device, implementation="fa_modules", use_cache=use_cache)
+    assert_same(results(model, lambda model: model(**batch)[0]), results(stock, alone), TOLERANCE["auto"])
+    assert all_packed(calls)
+
+
+@pytest.mark.parametrize(("use_cache", "offsets"), [(True, False), (False, True)])
+def test_compiled(use_cache, offsets, device):
+    check_packed(
+        build("llama", device, use_cache=use_cache)[0], collate("llama", device, offsets), prepare=compile_whole
+    )
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+def test_several_rows(name, device, calls):
+    batch = {key: value.view(2, 7) for key, value in collate(name, device, False).items()}
+    check_packed(build(name, device)[0], batch)
+    assert all_packed(calls)
+
+
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_offsets_beside_a_padding_mask(name, device, calls):
+    stock, batch = build(name, device)[0], collate(name, device, True)
+    for key in ("input_ids", "position_ids"):
+        batch[key] = torch.nn.functional.pad(batch[key], (0, 2))
+    batch["cu_seq_lens_q"][-1] = batch["cu_seq_lens_k"][-1] = 16  # the padding lies within the last text
+    model = copy.deepcopy(stock)
+    swap_attention(model, backend="reference")
+    packed = results(model, lambda model: model(**batch, attention_mask=batch["input_ids"] > 0)[0][:, :-2])
+    assert_same(packed, results(stock, alone), 1e-4)
+    assert calls[0].inputs.mask.shape == (1, 1, 16)
+
+
+def test_maps_keep_the_texts_apart(device):
+    (stock, _), batch = build("llama", device), collate("llama", device, True)
+    maps = [stock(torch.tensor([text], device=device), output_attentions=True).attentions[0][0, 1] for text in TEXTS]
+    swap_attention(stock)
+    torch.testing.assert_close(stock(**batch, output_attentions=True).attentions[0][0, 1], torch.block_diag(*maps))
+
+
+@pytest.mark.parametrize(
+    ("positions", "masked"),
+    [([0, 1, 2, 0, 1], True), ([3, 1, 0, 2, 4], False), ([0, 0, 0, 0, 0], False), ([0, 1, 2, 7, 8], False)],
+    ids=["beside a mask", "shuffled", "constant", "skipping"],
+)
+def test_positions_that_do_not_mean_packing(positions, masked, device):
+    ids, positions = torch.tensor([TEXTS[0][:5]], device=device), torch.tensor([positions], device=device)
+    mask = torch.ones_like(ids) if masked else None
+    check_swap(build("llama", device)[0], lambda model: model(ids, mask, positions)[0])
+
+
+def test_a_batch_without_positions_is_not_read(device, monkeypatch):
+    """Reading would wait for the GPU."""
+    model, run = build("llama", device)
+    swap_attention(model, backend="reference")
+    monkeypatch.setattr(torch.Tensor, "nonzero", lambda x: pytest.fail("the positions were read"))
+    assert run(model, attention_mask=None).isfinite().all()
+
+
+def test_what_cannot_be_kept_apart_is_reported(device):
+    model, batch = build("llama", device)[0], collate("llama", device, True)
+    swap_attention(model, backend="flash")
+    ids = batch["input_ids"]
+    with pytest.raises(RuntimeError, match="cache does not say"):
+        model(ids, position_ids=batch["position_ids"], past_key_values=model(ids).past_key_values)
+    with pytest.raises(RuntimeError, match="cu_seq_lens_k does not end"):
+        model(**batch, past_key_values=model(ids).past_key_values)
