@@ -244,12 +244,11 @@ def test_another_attention_backend_is_reported():
     assert report.skipped[0].reason == "it runs on FlexAttention"  # with no advice that would break a BlockMask
 
 
-@pytest.mark.parametrize(("version", "swapped"), [("0.27.2", 0), ("0.37.0", 1)])
-@pytest.mark.filterwarnings("ignore:swap_attention")
-def test_layers_of_an_older_diffusers_are_left_alone(version, swapped, monkeypatch):
-    monkeypatch.setattr(diffusers, "__version__", version)
-    report = swap_attention(layer("cpu"))
-    assert len(report.swapped) == swapped and all("needs diffusers 0.37" in x.reason for x in report.skipped)
+def test_an_older_diffusers_is_left_to_the_general_adapter(device, monkeypatch):
+    monkeypatch.setattr(diffusers, "__version__", "0.27.2")
+    x = torch.randn(2, 7, WIDTH, device=device)
+    _, report = check_swap(layer(device), lambda model: model(x))
+    assert not report.swapped[0].certain
 
 
 def test_a_swap_leaves_other_models_with_the_same_processor_alone(device, calls):
