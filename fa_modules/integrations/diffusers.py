@@ -162,7 +162,7 @@ class ProcessorLayer(Swapped):
 @cached
 def _leaves_attention_to_the_dispatcher(layer_class: type, processor_class: type) -> bool:
     names = names_used(processor_class, "__call__") | names_used(layer_class, "forward")
-    return "dispatch_attention_fn" in names and not names & {"scaled_dot_product_attention", "softmax"}
+    return "dispatch_attention_fn" in names and not names & {"scaled_dot_product_attention", "softmax", "checkpoint"}
 
 
 def _why_other_backend(processor: Any) -> str | None:

@@ -1,9 +1,11 @@
 """transformers' models, against their eager attention."""
 
 import copy
+import inspect
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 
 transformers = pytest.importorskip("transformers")
 
@@ -18,7 +20,8 @@ def test_matches_eager_without_a_dense_mask(name, device, calls):
     _, report = check_swap(*build(name, device))
     assert len(calls) == len(report.swapped)
     assert all(call.inputs.mask is None and (call.inputs.bias is None or name == "t5") for call in calls)
-    assert torch.equal(calls[0].inputs.key_mask, padding_mask(device, LENGTH))
+    if report.swapped[0].certain:  # in transformers 5.4, T5 adds its mask to its bias by hand
+        assert torch.equal(calls[0].inputs.key_mask, padding_mask(device, LENGTH))
 
 
 @pytest.mark.parametrize(("name", "compiled"), [("bert", True), ("gpt2", True), ("gpt2", False), ("mistral", False)])
@@ -137,10 +140,10 @@ def test_layers_of_an_older_transformers_are_left_alone(device, monkeypatch, ver
 
 def test_a_model_that_works_on_its_mask_gets_the_dense_one(device):
     embeddings, keep = torch.zeros(2, LENGTH, WIDTH, device=device), padding_mask(device, LENGTH)
+    create = transformers.masking_utils.create_sliding_window_causal_mask
+    no_cache = {"cache" if "cache" in inspect.signature(create).parameters else "past_key_values": None}
     ours, dense = (
-        transformers.masking_utils.create_sliding_window_causal_mask(
-            build("mistral", device, implementation=implementation)[0].config, embeddings, keep, None
-        )
+        create(build("mistral", device, implementation=implementation)[0].config, embeddings, keep, **no_cache)
         for implementation in ("fa_modules", "sdpa")
     )
     for use in (
@@ -198,6 +201,14 @@ def test_an_unknown_argument_reaches_the_implementation_that_knows_it(device, mo
     with pytest.warns(UserWarning, match="given temperature="):
         stock, run = build("llama", device, implementation="tempered")
         check_swap(stock, lambda model: run(model, temperature=0.1))
+
+
+def test_a_block_mask_is_not_taken_for_a_tensor(device):
+    model, run = build("llama", device)
+    swap_attention(model, backend="flash")
+    mask = create_block_mask(lambda b, h, q, k: q >= k, 2, None, LENGTH, LENGTH, device=device)
+    with pytest.raises(RuntimeError, match="its mask is a BlockMask"):
+        run(model, attention_mask=mask)
 
 
 def test_what_a_trainer_passes_is_known(device, calls):

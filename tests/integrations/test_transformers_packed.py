@@ -123,6 +123,8 @@ def test_what_cannot_be_kept_apart_is_reported(device):
     model, batch = build("llama", device)[0], collate("llama", device, True)
     swap_attention(model, backend="flash")
     ids = batch["input_ids"]
+    with pytest.raises(RuntimeError, match=r"given lengths=.*may let its texts see each other"):
+        model(**batch, lengths=batch["cu_seq_lens_q"].diff())
     with pytest.raises(RuntimeError, match="cache does not say"):
         model(ids, position_ids=batch["position_ids"], past_key_values=model(ids).past_key_values)
     with pytest.raises(RuntimeError, match="cu_seq_lens_k does not end"):

@@ -36,6 +36,7 @@ _FOR_OTHER_MODULES = (
 KNOWN_ARGUMENTS = frozenset((*_HONOURED, *_SAID_ELSEWHERE, *_FOR_OTHER_MODULES))
 # The keys that a sparse layer has selected. For eager and sdpa it makes a mask instead, so neither can stand in.
 _SPARSE = ("indices", "block_indices")
+_TEXTS_MAY_MEET = ". The batch is packed, and stock attention may let its texts see each other"
 
 
 def attention_forward(
@@ -54,11 +55,12 @@ def attention_forward(
     if q.shape[0] != k.shape[0]:  # learned queries, which all samples share
         batch = max(q.shape[0], k.shape[0])
         q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
-    scores = _visible_keys(module, attention_mask, q, kwargs)
-    obstacle = why_taken_over() or _why_unknown(module, kwargs)
+    obstacle = why_taken_over() or _why_unknown(module, attention_mask, kwargs)
+    scores = {} if obstacle else _visible_keys(module, attention_mask, q, kwargs)
     texts = obstacle or _find_texts(module, attention_mask, q, k, bool(scores.get("causal")), kwargs)
     if isinstance(texts, str):
-        report_stock_call(module, texts, options.get("backend", "auto"))
+        is_packed = kwargs.get("cu_seq_lens_q") is not None or kwargs.get(packing.KEYWORD) is not None
+        report_stock_call(module, texts + (_TEXTS_MAY_MEET if is_packed else ""), options.get("backend", "auto"))
         return _run_stock(module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **kwargs)
 
     if (position_bias := kwargs.get("position_bias")) is not None:
@@ -85,7 +87,9 @@ def attention_forward(
         return out.contiguous(), (weights if share is None else weights * share).to(q.dtype)
 
 
-def _why_unknown(module: nn.Module, kwargs: dict[str, Any]) -> str | None:
+def _why_unknown(module: nn.Module, mask: Any, kwargs: dict[str, Any]) -> str | None:
+    if mask is not None and not isinstance(mask, (BandMask, Tensor)):
+        return f"its mask is a {type(mask).__name__}"
     for name, value in kwargs.items():
         if name in KNOWN_ARGUMENTS or value is None or value is False:
             continue
