@@ -8,10 +8,17 @@ UV := $(VERSION_ENVS)/uv/bin/uv
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-oldest test-newest lint bench
+.PHONY: train quick test test-oldest test-newest lint bench
 
 train: .venv/installed
 	$(BIN)/python train.py $(ARGS)
+
+# Every backend against float64, the blocks, and what releases promised. Nothing here compiles a kernel or trains.
+QUICK := tests/functional/test_bad_input.py tests/functional/test_records.py tests/functional/test_results.py \
+	tests/kernels/test_features.py tests/blocks/test_self_cross.py tests/integrations/test_swap.py tests/release
+
+quick: lint
+	$(BIN)/python -m pytest -n auto --dist loadgroup $(QUICK) $(ARGS)
 
 # The huge tests need a GPU to themselves.
 test: lint $(OLDEST_TRITON)
@@ -25,6 +32,7 @@ test-oldest test-newest: test-%: $(VERSION_ENVS)/%/installed
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy -p fa_modules
 
 bench: .venv/installed

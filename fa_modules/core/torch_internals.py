@@ -53,6 +53,14 @@ function_modes = private("overrides._get_current_function_mode_stack", list, "ot
 
 # `empty_on_gpu(sizes, strides, dtype)` allocates on the current GPU, in half the time that `torch.empty` takes.
 empty_on_gpu = private("_C._dynamo.guards._empty_strided_cuda", None, _A_LITTLE_SLOWER)
+_has_global_hooks = private("nn.modules.module._has_any_global_hook", lambda: True, "the blocks' layers are not fused")
+
+_AS_STOCK = "hand-written attention runs as stock"
+without_subclass_overrides = private("_C.DisableTorchFunctionSubclass", None, _AS_STOCK)
+tensor_without_storage = private("Tensor._make_wrapper_subclass", None, _AS_STOCK)
+_saved_tensors_hooks = private("_C._autograd._top_saved_tensors_default_hooks", None, _AS_STOCK)
+LACKED_BY_HANDWRITTEN = [name for name, consequence in MISSING.items() if consequence == _AS_STOCK]
+_ALLOW_SIDE_EFFECTS = "_disable_side_effect_safety_checks_for_current_subtracer"  # the compiler is imported later
 
 is_compiling = torch.compiler.is_compiling
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -79,7 +87,7 @@ def is_observed() -> bool:
         return True
     if is_compiling():
         return False
-    if _dispatch_modes() > 0 or _is_jit_tracing():
+    if not is_plain_eager():
         return True
     # `torch.set_default_device` is a mode too, and changes no result.
     return any(type(mode).__name__ != "DeviceContext" for mode in function_modes())
@@ -88,7 +96,7 @@ def is_observed() -> bool:
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling `module` runs anything but its `forward`."""
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(own or torch.nn.modules.module._has_any_global_hook())
+    return bool(own or _has_global_hooks())
 
 
 def is_plain_eager() -> bool:
@@ -174,3 +182,20 @@ def run_while_compiling(function: F) -> F:
     """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def saved_tensors_pack_hook() -> Callable[..., Any] | None:
+    """What now receives the tensors that autograd saves: a checkpoint, say."""
+    hooks = _saved_tensors_hooks(False)
+    return None if hooks is None else hooks[0]
+
+
+def is_parameter_or_its_view(x: Tensor) -> bool:
+    return isinstance(x, torch.nn.Parameter) or isinstance(getattr(x, "_base", None), torch.nn.Parameter)
+
+
+def with_side_effects(function: Callable[..., Any], *args: Any) -> Any:
+    """Let the compiler trace changes to Python objects within a checkpointed region. None may outlive the graph."""
+    if torch.compiler.is_dynamo_compiling() and hasattr(torch._dynamo.utils, _ALLOW_SIDE_EFFECTS):
+        return getattr(torch._dynamo.utils, _ALLOW_SIDE_EFFECTS)(function, *args)
+    return function(*args)

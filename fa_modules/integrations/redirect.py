@@ -10,8 +10,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from fa_modules.core.torch_internals import builtin_sdpa, is_compiling, is_transformed
-from fa_modules.core.torch_overrides import MISSING, is_parameter_or_its_view, with_side_effects
+from fa_modules.core.torch_internals import (
+    LACKED_BY_HANDWRITTEN,
+    builtin_sdpa,
+    is_compiling,
+    is_parameter_or_its_view,
+    is_transformed,
+    with_side_effects,
+)
 from fa_modules.functional import attention
 from fa_modules.functional.sdpa import laid_out_like, scaled_dot_product_attention
 from fa_modules.integrations.callers import follow_recomputation, frames_within, is_our_call
@@ -131,8 +137,8 @@ class Redirect(TorchFunctionMode):
             return func(*args, **kwargs)  # a projection, and not worth a copy of its weights
         elif is_transformed() or torch.jit.is_tracing():
             obstacle = "hand-written attention is left alone under torch.func and TorchScript"
-        elif MISSING:
-            obstacle = f"this version of PyTorch lacks {MISSING[0]}"
+        elif LACKED_BY_HANDWRITTEN:
+            obstacle = f"this version of PyTorch lacks {LACKED_BY_HANDWRITTEN[0]}"
         else:
             chain = DeferredChain(product, self, func, args)
             assert chain.newest is not None

@@ -64,6 +64,8 @@ GROUPS = {
         "_C._functorch.is_legacy_batchedtensor",
         "Tensor._is_zerotensor",
         "_C._is_tracing",
+        "nn.modules.module._has_any_global_hook",
+        "_C._autograd._top_saved_tensors_default_hooks",
         "_C._dynamo.guards._empty_strided_cuda",
         "_C._SetExcludeDispatchKeyGuard",
         "_scaled_dot_product_flash_attention_for_cpu",

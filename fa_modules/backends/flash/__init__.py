@@ -7,6 +7,7 @@ from fa_modules.backends.chunked import draw_seed
 from fa_modules.backends.flash import eager, operators, transforms
 from fa_modules.backends.flash.folding import Folding, without_repeats
 from fa_modules.core.problem import Inputs, Options
+from fa_modules.core.schema import flatten
 from fa_modules.core.torch_internals import in_memory, is_compiling, is_transformed, needs_gradient
 
 
@@ -18,7 +19,7 @@ def attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
     if options.dropout_p > 0 and inputs.seed is None:
         inputs = inputs._replace(seed=draw_seed(inputs.q.device))
     if is_transformed():
-        out, lse = transforms.attention(inputs, options)
+        out, lse = _transformable(inputs, options)
     elif needs_gradient(inputs.q, inputs.k, inputs.v, inputs.bias) and not compiling:
         out, lse = eager.attention(inputs, options)
     else:
@@ -27,6 +28,16 @@ def attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
         out = folding.unfold(out).contiguous()
         lse = None if lse is None else folding.unfold(lse).contiguous()
     return out if out.dtype == out_dtype else out.to(out_dtype), lse
+
+
+def _transformable(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
+    if is_compiling():
+        from fa_modules.backends.flash.in_graph import attend_in_graph  # imports the compiler
+
+        results = attend_in_graph(*flatten(inputs, options))
+    else:
+        results = transforms.attend(*flatten(inputs, options))
+    return results[0], results[1] if options.return_lse else None
 
 
 def can_run_directly(inputs: Inputs, options: Options) -> bool:

@@ -15,25 +15,15 @@ from fa_modules.backends.derivatives import Block, Blockwise, Jvp, Tensors, Vjp,
 from fa_modules.backends.flash import operators
 from fa_modules.backends.flash.folding import Folding
 from fa_modules.core.problem import INPUT_COUNT, Inputs, Options
-from fa_modules.core.schema import flatten, unflatten
-from fa_modules.core.torch_internals import is_compiling
+from fa_modules.core.schema import unflatten
 
 DIFFERENTIABLE = range(4)  # q, k, v and the bias
 BIAS = Inputs._fields.index("bias")
 SLOPES = Inputs._fields.index("alibi_slopes")
 
 
-def attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
-    if is_compiling():
-        from fa_modules.backends.flash.in_graph import attend_in_graph  # imports the compiler
-
-        results = attend_in_graph(*flatten(inputs, options))
-    else:
-        results = attend(*flatten(inputs, options))
-    return results[0], results[1] if options.return_lse else None
-
-
 def attend(*arguments: Any) -> tuple[Tensor, ...]:
+    """The output and perhaps the log-sum-exp, from flat arguments, which is all that a compiled graph can pass."""
     inputs, options = unflatten(arguments)
     # Only whether an entry is zero matters, so a float padding mask has no derivative to carry.
     key_mask, query_mask = (x if x is None else x.detach() for x in (inputs.key_mask, inputs.query_mask))

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from fa_modules.core.torch_internals import autocast_dtype, direct_apply
-from fa_modules.core.torch_overrides import (
+from fa_modules.core.torch_internals import (
     above_autograd,
+    autocast_dtype,
+    direct_apply,
     saved_tensors_pack_hook,
     tensor_without_storage,
     without_subclass_overrides,
