@@ -28,9 +28,9 @@ class Lora:
         targets = ATTENTION_PROJECTIONS if target_modules is None else target_modules
         _check_targets(network, targets)
         self.scale, self.base_checksum = alpha / rank, _checksum(network)
-        settings = peft.LoraConfig(r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=targets)
+        settings: dict[str, Any] = {"r": rank, "lora_alpha": alpha, "lora_dropout": dropout, "target_modules": targets}
         try:
-            wrapped = peft.get_peft_model(network, settings)  # type: ignore[arg-type]
+            wrapped = peft.get_peft_model(network, peft.LoraConfig(**settings))  # type: ignore[arg-type]
         except ValueError as error:
             raise InputError(f"lora.target_modules: {error}") from error
         frozen = {name: value for name, value in network.named_parameters(remove_duplicate=False) if _is_frozen(value)}

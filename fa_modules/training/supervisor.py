@@ -99,7 +99,8 @@ class Supervisor(Checkpoint):
 
     def _complete_saved_step(self, trainer: Trainer, last: bool) -> None:
         """Make the samples and the row of metrics that a kill just after the save has left out."""
-        lacks_row, lacks_evaluation = trainer.strategy.broadcast(self._lacking() if trainer.is_global_zero else None)
+        lacking = self._lacking() if trainer.is_global_zero else (False, False)
+        lacks_row, lacks_evaluation = trainer.strategy.broadcast(lacking)
         metrics = dict(self.training_metrics) if lacks_row else {}
         if lacks_evaluation and (last or self._due(self.evaluate_every)):
             metrics |= self._evaluate(trainer)

@@ -9,9 +9,11 @@ from fa_modules.training.data.samples import Samples
 from fa_modules.training.diffusion.own import own_model
 from fa_modules.training.errors import InputError
 from tests.training import own
-from tests.training.runs import DIT, SAMPLES, assert_same_pictures, assert_same_state, run, sample
+from tests.training.runs import DIT, ROOT, SAMPLES, assert_same_pictures, assert_same_state, losses, run, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::fa_modules.FallbackWarning")
+
+EXAMPLE = ROOT / "examples" / "own_model"
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +29,17 @@ def mine(tmp_path_factory):
         return [f"hydra.searchpath=['file://{conf}']", *model, "data=mine", f"data.form={form}"]
 
     return overrides
+
+
+def test_the_examples_hand_written_attention_trains_on_the_kernels(tmp_path, monkeypatch, kernel_calls):
+    monkeypatch.syspath_prepend(EXAMPLE)
+    settings = [f"hydra.searchpath=['file://{EXAMPLE}/conf']", "model=my_unet", "data=my_shapes", "trainer=auto"]
+    settings += ["data.size=4", "data.batch_size=2", "data.validation_size=0", "model.width=8", "optimizer.lr=0.01"]
+    stock = run(tmp_path / "stock", *settings, "attention=sdpa")
+    assert not kernel_calls
+    flash = run(tmp_path / "flash", *settings, "attention.backend=flash")
+    assert kernel_calls.backward == 2 and losses(flash) == pytest.approx(losses(stock), rel=1e-3)
+    assert "1 of 1 layer ran on the kernels" in (flash / "train.log").read_text()
 
 
 @pytest.mark.parametrize(

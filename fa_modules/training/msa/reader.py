@@ -170,7 +170,7 @@ def _query_columns(rows: list[str]) -> numpy.ndarray:
 
 def _lower_case_columns(rows: list[str]) -> numpy.ndarray:
     """The columns that letter case marks as insertions: none, in a file that is all in lower case."""
-    has_upper_case = _holds(rows, ascii_uppercase).any(0)
+    has_upper_case = numpy.asarray(_holds(rows, ascii_uppercase).any(0))
     return ~has_upper_case & has_upper_case.any()
 
 
