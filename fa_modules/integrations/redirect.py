@@ -61,7 +61,7 @@ class Redirect(TorchFunctionMode):
         self.default_scale, self.heads_share_mask, self.wants_map = scale, heads_share_mask, wants_map
         self.traced = TracedChains() if is_compiling() else None
         self.was_used = self.was_reported = False
-        self.other_product: tuple[tuple[int, ...], str] | None = None  # the last that led elsewhere, and where
+        self.other_products: list[tuple[tuple[int, ...], str]] = []  # those computed as they are: shape and reason
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.traced is not None:
@@ -100,13 +100,9 @@ class Redirect(TorchFunctionMode):
 
     def _intercept(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in _SOFTMAXES:
-            if (
-                self.other_product
-                and args
-                and is_plain(args[0])
-                and args[0].numel() == math.prod(self.other_product[0])
-            ):
-                self.report(self.other_product[1])
+            size = args[0].numel() if self.other_products and args and is_plain(args[0]) else None
+            for reason in [reason for shape, reason in self.other_products if math.prod(shape) == size][-1:]:
+                self.report(reason)
             return func(*args, **kwargs)
         frames = frames_within(sys._getframe(2), _RUN)
         if is_our_call(frames):
@@ -129,12 +125,12 @@ class Redirect(TorchFunctionMode):
         if product is None:
             return func(*args, **kwargs)
         operands = (product.left.tensor, product.right.tensor)
+        if any(map(is_parameter_or_its_view, operands)) or (not product.is_einsum and operands[1].ndim == 2 < operands[0].ndim):
+            return func(*args, **kwargs)  # a projection, and not worth a copy of its weights
         if self.wants_map:
             obstacle = "it was asked for its attention map"
         elif not all(is_plain(x) and (x.is_cuda or x.is_cpu) for x in operands):
             obstacle = f"it multiplies a {type(operands[0]).__name__} on the {operands[0].device.type} device"
-        elif any(map(is_parameter_or_its_view, operands)):
-            return func(*args, **kwargs)  # a projection, and not worth a copy of its weights
         elif is_transformed() or torch.jit.is_tracing():
             obstacle = "hand-written attention is left alone under torch.func and TorchScript"
         elif LACKED_BY_HANDWRITTEN:
@@ -154,7 +150,7 @@ class Redirect(TorchFunctionMode):
 
     def note_product(self, shape: tuple[int, ...], reason: str) -> None:
         """A product was computed as it is, which matters only if it turns out to be attention's."""
-        self.other_product = shape, reason
+        self.other_products = [*self.other_products, (shape, reason)]
 
     def _fused_attention(self, args: Any, kwargs: dict[str, Any]) -> Tensor:
         if any(isinstance(x, Tensor) and x.is_nested for x in (*args, *kwargs.values())):
@@ -199,8 +195,9 @@ class RedirectedLayer(Swapped):
         wants_map = any(kwargs.get(name) is True for name in MAP_REQUESTS)
         redirect = Redirect(self.attention_options, layer=self, wants_map=wants_map)
         result = redirect.run(super().forward, *args, **kwargs)
-        if redirect.other_product and not (redirect.was_used or redirect.was_reported):
-            record_stock_call(self, redirect.other_product[1])
+        if not (redirect.was_used or redirect.was_reported):
+            for reason in [reason for shape, reason in redirect.other_products if len(shape) > 2][:1]:
+                record_stock_call(self, reason)
         return result
 
 

@@ -113,7 +113,7 @@ class Chain:
         elif self.has_softmax:
             self.watcher.report(obstacle or f"its attention map goes through {name}")
         else:
-            self.watcher.note_product(self.newest.shape, f"its first product goes through {name}, not a softmax")
+            self.watcher.note_product(self.product.shape, f"its product goes through {name} before any softmax")
         self.newest = self.peak = None
 
 

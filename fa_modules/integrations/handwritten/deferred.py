@@ -226,10 +226,11 @@ class Deferred(Tensor):
         with without_subclass_overrides():
             return self.grad_fn is not self.node
 
-    def _link(self, inputs: list[Tensor]) -> None:
+    def _link(self, inputs: list[Tensor], edges: list[Any] | None = None) -> None:
+        """`edges` are the inputs' places in the graph, for inputs that may still change in place."""
         with without_subclass_overrides():
             self.edge = []
-            _link(self, *inputs)
+            _link(self, edges or inputs, *inputs)
             self.node = self.grad_fn
 
 
@@ -266,7 +267,7 @@ def _call_on_values(func: Any, name: str, args: Any, kwargs: Any, found: list[De
     result = func(*args, **kwargs)
     for x, node in zip(found, nodes, strict=True):
         if x.slot.value.grad_fn is not node:  # changed in place
-            x._link([x.slot.value])
+            x._link([x.slot.value], [get_gradient_edge(x.slot.value)])
     return result
 
 
@@ -284,19 +285,19 @@ class _Link(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Deferred, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Deferred, targets: list[Any], *inputs: Tensor) -> Tensor:
         ctx.mark_dirty(x)
         ctx.set_materialize_grads(False)
-        ctx.chain, ctx.slot, ctx.edge, ctx.inputs = x.chain, x.slot, x.edge, [get_gradient_edge(x) for x in inputs]
+        ctx.chain, ctx.slot, ctx.edge, ctx.targets = x.chain, x.slot, x.edge, targets
         return x
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         if grad is None:
-            return (None,) * (1 + len(ctx.inputs))
+            return (None,) * (2 + len(ctx.targets))
         ctx.chain.compute()
         options = {"retain_graph": True, "create_graph": torch.is_grad_enabled(), "allow_unused": True}
-        return None, *torch.autograd.grad(ctx.edge or [ctx.slot.value], ctx.inputs, [grad], **options)
+        return None, None, *torch.autograd.grad(ctx.edge or [ctx.slot.value], ctx.targets, [grad], **options)
 
 
 class _Adopt(torch.autograd.Function):
