@@ -15,7 +15,7 @@ from fa_modules.core.torch_internals import run_while_compiling
 from fa_modules.functional import attention
 from fa_modules.integrations.layer import Swapped, cached, remove_pre_hooks, report_stock_call
 from fa_modules.integrations.masks import mask_arguments
-from fa_modules.integrations.redirect import FUSED_ATTENTION, Redirect
+from fa_modules.integrations.redirect import FUSED_ATTENTION, Redirect, RedirectedLayer
 from fa_modules.integrations.survey import names_used
 from fa_modules.integrations.takeover import is_original, why_taken_over
 from fa_modules.integrations.versions import why_too_old
@@ -40,7 +40,7 @@ _PASS_MASK_ON = (*_PLAIN, stock.FusedAttnProcessor2_0, stock.IPAdapterAttnProces
 _KNOWN_ARGUMENTS = frozenset(("temb", "ip_adapter_masks", "ip_hidden_states"))
 _HELPERS = ("prepare_attention_mask", "get_attention_scores")  # where tools that edit attention maps get in
 _FUSED_BACKENDS = ("native", "_native_cudnn", "_native_efficient", "_native_flash", "_native_math")
-_BY_HAND = "its processor, {}, does not use PyTorch's fused attention"
+_BY_HAND = "its processor, {}, computes no softmax attention that we can serve"
 
 
 class FlashAttnProcessor:
@@ -136,7 +136,7 @@ class ProcessorLayer(Swapped):
     processor: Any
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.run_processor(Redirect(self.attention_options), *args, **kwargs)
+        return self.run_processor(Redirect(self.attention_options, layer=self), *args, **kwargs)
 
     def run_processor(self, redirect: Redirect, *args: Any, **kwargs: Any) -> Any:
         if reason := why_taken_over():
@@ -205,7 +205,7 @@ class AttentionLayer(ProcessorLayer):
             and attention_mask.ndim == 3
             and attention_mask.shape[0] == hidden_states.shape[0]
         )
-        return self.run_processor(Redirect(options, heads_share_mask=heads_share_mask), *inputs, **kwargs)
+        return self.run_processor(Redirect(options, layer=self, heads_share_mask=heads_share_mask), *inputs, **kwargs)
 
     def may_stand_in(self, kwargs: dict[str, Any]) -> bool:
         """Whether our code may run in place of the processor's: all arguments are known, and nothing is patched."""
@@ -233,8 +233,10 @@ def choose(module: nn.Module) -> type[Swapped] | str | None:
         return AttentionLayer
     if reason := _why_other_backend(processor):
         return reason
-    if not FUSED_ATTENTION & (names_used(type(processor), "__call__") | names_used(stock_class, "forward")):
-        return _BY_HAND.format(type(processor).__name__)
+    names = names_used(processor, "__call__") | names_used(stock_class, "forward")
+    if not FUSED_ATTENTION & names:
+        has_softmax = names & {"softmax", "get_attention_scores"}
+        return RedirectedLayer if has_softmax else _BY_HAND.format(type(processor).__name__)
     return AttentionLayer if is_general else ProcessorLayer
 
 

@@ -110,7 +110,7 @@ class Redirect(TorchFunctionMode):
         if deferred := deferred_in(args, kwargs):
             if func is not builtin_sdpa and any(x.chain.has_softmax for x in deferred):
                 return func(*args, **kwargs)  # the second product, which the weights see to
-            args, kwargs = with_values((args, kwargs), name_of(func))
+            args, kwargs = with_values(args, kwargs, name_of(func))
         if not follow_recomputation(frames, self._twin):
             self.report("its attention lies in a checkpoint that would recompute it without us")
             return func(*args, **kwargs)
@@ -125,7 +125,9 @@ class Redirect(TorchFunctionMode):
         if product is None:
             return func(*args, **kwargs)
         operands = (product.left.tensor, product.right.tensor)
-        if any(map(is_parameter_or_its_view, operands)) or (not product.is_einsum and operands[1].ndim == 2 < operands[0].ndim):
+        if any(map(is_parameter_or_its_view, operands)) or (
+            not product.is_einsum and operands[1].ndim == 2 < operands[0].ndim
+        ):
             return func(*args, **kwargs)  # a projection, and not worth a copy of its weights
         if self.wants_map:
             obstacle = "it was asked for its attention map"

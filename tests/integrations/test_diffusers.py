@@ -207,27 +207,31 @@ def test_a_pipeline_is_swapped_saved_and_restored(device, calls, tmp_path):
 
 
 class ByHand:
-    """A user's processor that needs the attention map, and so a float mask."""
+    """A user's processor that multiplies by hand, and so needs a float mask. It may edit the attention map."""
+
+    def __init__(self, edit=lambda weights: weights):
+        self.edit = edit
 
     def __call__(self, attn, hidden_states, encoder_hidden_states=None, attention_mask=None):
         assert attention_mask is None or attention_mask.is_floating_point()
-        return processors.AttnProcessor()(attn, hidden_states, encoder_hidden_states, attention_mask)
+        context = hidden_states if encoder_hidden_states is None else encoder_hidden_states
+        q, k, v = map(attn.head_to_batch_dim, (attn.to_q(hidden_states), attn.to_k(context), attn.to_v(context)))
+        mask = attn.prepare_attention_mask(attention_mask, k.shape[1], hidden_states.shape[0])
+        weights = self.edit(attn.get_attention_scores(q, k, mask))
+        return attn.to_out[0](attn.batch_to_head_dim(weights.bmm(v)))
 
 
-def test_a_processor_that_multiplies_by_hand_is_reported(device):
+def test_a_processor_that_multiplies_by_hand_is_swapped(device, calls):
     model, run = models.conditional_unet(device)
     model.mid_block.attentions[0].transformer_blocks[0].attn2.set_processor(ByHand())
-    expected = results(model, run)
-    with pytest.warns(UserWarning, match="left 1 of 2"):
-        report = swap_attention(model, backend="reference")
-    assert report.skipped[0].name.endswith("attn2") and "ByHand" in report.skipped[0].reason
-    assert_same(results(model, run), expected, 1e-4)
+    _, report = check_swap(model, run)
+    assert [layer.certain for layer in report.swapped] == [True, False] and len(calls) == 2
 
 
-def test_such_a_processor_set_after_the_swap_is_not_silent(device):
+def test_a_processor_that_edits_the_map_and_is_set_after_the_swap_is_not_silent(device):
     model, run = models.conditional_unet(device)
     swap_attention(model)
-    model.set_attn_processor(ByHand())
+    model.set_attn_processor(ByHand(torch.square))
     with pytest.warns(UserWarning, match="ByHand"):
         run(model)
     swap_attention(model, backend="flash")

@@ -129,13 +129,20 @@ def name_of(func: Callable[..., Any]) -> str:
     return getattr(func.__self__, "__name__", name) if name == "__get__" else name  # type: ignore[attr-defined]
 
 
-def substituted(value: Any, change: Callable[[Any], Any]) -> Any:
-    """The arguments of a call, with `change` applied to everything in their lists, tuples and dicts."""
-    if type(value) in (list, tuple):
-        return type(value)([substituted(item, change) for item in value])
-    if type(value) is dict:
-        return {key: substituted(item, change) for key, item in value.items()}
-    return change(value)
+def substituted(args: Any, kwargs: dict[str, Any], change: Callable[[Any], Any]) -> tuple[Any, dict[str, Any]]:
+    """The arguments of a call, with `change` applied to each, and to everything in their lists and tuples."""
+    return _changed(args, change), dict(zip(kwargs, _changed(kwargs.values(), change), strict=True)) if kwargs else {}
+
+
+def _changed(values: Any, change: Callable[[Any], Any]) -> list[Any]:
+    return [type(x)(_changed(x, change)) if type(x) in (list, tuple) else change(x) for x in values]
+
+
+def each_argument(args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    found: list[Any] = []
+    for x in (*args, *kwargs.values()):
+        found += each_argument(x, {}) if type(x) in (list, tuple) else [x]
+    return found
 
 
 def _copy(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -27,6 +27,7 @@ from fa_modules.integrations.handwritten.chain import (
     PROPERTIES,
     Chain,
     Watcher,
+    each_argument,
     name_of,
     substituted,
 )
@@ -71,7 +72,7 @@ class DeferredChain(Chain):
         if noted is not None and noted[0].kind != "none":
             step, result = noted
             if step.operand is not None:
-                args, kwargs = substituted((args, kwargs), lambda x: _as_noted(x, step))
+                args, kwargs = substituted(args, kwargs, lambda x: _as_noted(x, step))
                 self.learned = [*self.learned, step.operand] if step.operand.requires_grad else self.learned
             self.calls.append(Call(func, args, kwargs, result, autocast_dtype(self.device), step))
         return noted
@@ -102,7 +103,7 @@ class DeferredChain(Chain):
         self.recover_dropout = None
 
     def _make(self, call: Call) -> None:
-        args, kwargs = substituted((call.args, call.kwargs), lambda x: x.value if isinstance(x, Slot) else x)
+        args, kwargs = substituted(call.args, call.kwargs, lambda x: x.value if isinstance(x, Slot) else x)
         if call.step is not None and call.step.kind == "dropout" and self.recover_dropout is not None:
             factor = self.recover_dropout().to(args[0].dtype) / (1 - call.step.value)
             call.result.value = args[0].mul_(factor) if call.step.in_place else args[0] * factor
@@ -168,11 +169,12 @@ class Deferred(Tensor):
             with without_subclass_overrides():
                 return func(*args, **kwargs)
         if name in FACTORIES or (name in FOLLOWERS and not isinstance(args[0], Deferred)):
-            args, kwargs = substituted((args, kwargs), _stand_in)
+            args, kwargs = substituted(args, kwargs, _stand_in)
             return func(*args, **kwargs)
         found = deferred_in(args, kwargs)
-        for x in sorted(found, key=lambda x: not x.chain.has_softmax)[:1]:
-            if x.chain.calls and (result := x._follow(func, name, args, kwargs, found)) is not None:
+        if found:
+            x = max(found, key=lambda x: x.chain.has_softmax)
+            if x.chain.calls and (result := x._follow(func, name, args, kwargs)) is not None:
                 return result
         return _call_on_values(func, name, args, kwargs, found)
 
@@ -180,19 +182,19 @@ class Deferred(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """For callers below Python, such as TorchScript. Autograd has seen the call already, and `_Link` serves it."""
         name = func.overloadpacket.__name__
-        args, kwargs = substituted((args, kwargs or {}), lambda x: x.value(name, True) if isinstance(x, cls) else x)
+        args, kwargs = substituted(args, kwargs or {}, lambda x: x.value(name, True) if isinstance(x, cls) else x)
         return func(*args, **kwargs)
 
-    def _follow(self, func: Any, name: str, args: Any, kwargs: Any, found: list["Deferred"]) -> Tensor | None:
+    def _follow(self, func: Any, name: str, args: Any, kwargs: Any) -> Tensor | None:
         """The result of a call that continues or finishes this tensor's chain."""
         chain = self.chain
         if chain.saving_hook is not saved_tensors_pack_hook() or self._was_adopted():
             return None  # a checkpoint has begun or ended since
 
         def as_slot(x: Any) -> Any:
-            return x if not isinstance(x, Deferred) else x.slot if x.chain is chain else x.value(name)
+            return x if type(x) is not Deferred else x.slot if x.chain is chain else x.value(name)
 
-        args, kwargs = substituted((args, kwargs), as_slot)
+        args, kwargs = substituted(args, kwargs, as_slot)
         if name in PRODUCTS:
             fused = chain.finish(name, args, kwargs)
             if isinstance(fused, str):
@@ -242,19 +244,17 @@ def new_deferred(chain: DeferredChain, slot: Slot) -> Deferred:
     return x
 
 
-def deferred_in(*arguments: Any) -> list[Deferred]:
-    found: list[Deferred] = []
-    substituted(arguments, lambda x: found.append(x) if isinstance(x, Deferred) else None)
-    return found
+def deferred_in(args: Any, kwargs: dict[str, Any]) -> list[Deferred]:
+    return [x for x in each_argument(args, kwargs) if type(x) is Deferred]
 
 
-def with_values(arguments: Any, name: str) -> Any:
-    return substituted(arguments, lambda x: x.value(name) if isinstance(x, Deferred) else x)
+def with_values(args: Any, kwargs: dict[str, Any], name: str) -> tuple[Any, dict[str, Any]]:
+    return substituted(args, kwargs, lambda x: x.value(name) if type(x) is Deferred else x)
 
 
 def _call_on_values(func: Any, name: str, args: Any, kwargs: Any, found: list[Deferred]) -> Any:
     wants_gradient = args[:1] if name in ("register_hook", "retain_grad") else args[1:2] if name == "grad" else ()
-    if any(x.chain.is_fused for x in deferred_in(wants_gradient)):
+    if any(x.chain.is_fused for x in deferred_in(wants_gradient, {})):
         raise RuntimeError(
             "This attention map gets no gradient from its layer's output, which fa_modules computed without it. "
             "Call restore_attention on the layer to take gradients with respect to its map."
@@ -262,7 +262,7 @@ def _call_on_values(func: Any, name: str, args: Any, kwargs: Any, found: list[De
     if not found:  # in a container that `substituted` doesn't open
         with without_subclass_overrides():
             return func(*args, **kwargs)
-    args, kwargs = with_values((args, kwargs), name)
+    args, kwargs = with_values(args, kwargs, name)
     nodes = [x.slot.value.grad_fn for x in found]
     result = func(*args, **kwargs)
     for x, node in zip(found, nodes, strict=True):

@@ -1,5 +1,6 @@
 """`@`, `matmul`, `bmm`, `baddbmm` and `einsum` in one form: two tensors, and a letter for each axis."""
 
+import functools
 import re
 import string
 from typing import Any, NamedTuple
@@ -128,6 +129,11 @@ def _with_letters(pattern: str) -> str:
 
 @run_while_compiling
 def _axes(equation: str, left_rank: int, right_rank: int) -> tuple[str, str, str] | None:
+    return _parsed_equation(equation, left_rank, right_rank)
+
+
+@functools.lru_cache(maxsize=1024)
+def _parsed_equation(equation: str, left_rank: int, right_rank: int) -> tuple[str, str, str] | None:
     """The letters of both operands and of the result, if each summed axis is shared and none is repeated."""
     inputs, arrow, out = equation.replace(" ", "").partition("->")
     terms, unnamed = inputs.split(","), ""

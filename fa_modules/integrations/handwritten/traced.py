@@ -13,6 +13,7 @@ from fa_modules.integrations.handwritten.chain import (
     PROPERTIES,
     Chain,
     Watcher,
+    each_argument,
     is_plain,
     name_of,
     substituted,
@@ -62,7 +63,7 @@ class TracedChains:
 
 
 def _follow(chain: Chain, slots: list[Slot], func: Any, name: str, args: Any, kwargs: Any) -> Tensor | None:
-    slot_args, slot_kwargs = substituted((args, kwargs), lambda x: _as_slot(slots, x))
+    slot_args, slot_kwargs = substituted(args, kwargs, lambda x: _as_slot(slots, x))
     if name in PRODUCTS:
         fused = chain.finish(name, slot_args, slot_kwargs)
         if isinstance(fused, str):
@@ -86,9 +87,8 @@ def _as_slot(slots: list[Slot], x: Any) -> Any:
 
 
 def _touches(slots: list[Slot], name: str, args: Any, kwargs: Any) -> bool:
-    found = []
-    substituted(args[:1] if name in FOLLOWERS else (args, kwargs), lambda x: found.append(_as_slot(slots, x)))
-    return any(isinstance(x, Slot) for x in found)
+    used = args[:1] if name in FOLLOWERS else each_argument(args, kwargs)
+    return any(isinstance(_as_slot(slots, x), Slot) for x in used)
 
 
 def _changes_in_place(name: str, kwargs: dict[str, Any]) -> bool:
