@@ -72,11 +72,6 @@ def forward(inputs: Inputs, options: Options, layout_key: object = None) -> tupl
     return out, lse[0] if lse else None, saved
 
 
-def _summed(grad: Tensor, like: Tensor) -> Tensor:
-    """dk or dv over the splits of the queries and over a group's heads. See `Backward.grads`."""
-    return grad if grad.ndim == like.ndim else grad.sum((0, -2)).to(like.dtype)
-
-
 def backward(
     inputs: Inputs,
     options: Options,
@@ -92,7 +87,7 @@ def backward(
     sums = None if bias is None else torch.zeros(bias.shape, dtype=torch.float32, device=bias.device)
     grad_q, grad_k, grad_v = run(entry_points.BACKWARD, (*inputs, out, saved, grad_out, *lse, sums), options)
     grad_bias = None if sums is None else sums.to(bias)
-    return grad_q, _summed(grad_k, inputs.k), _summed(grad_v, inputs.v), grad_bias
+    return grad_q, grad_k, grad_v, grad_bias
 
 
 def tangent(

@@ -65,6 +65,7 @@ class Call(NamedTuple):
     v: Any = None
     bias: Any = None
     mask: Any = None
+    sparse_mask: Any = None
     slopes: Any = None  # ALiBi's; fp32 [samples, heads]
     queries: Spans = Spans()
     keys: Spans = Spans()
@@ -79,7 +80,8 @@ class Call(NamedTuple):
 
     def without_scores(self) -> "Call":
         """For kernels that read no scores, so that calls which differ only in these share them."""
-        return self._replace(**dict.fromkeys(("q", "k", "v", "bias", "mask", "slopes", "seed", "softmax", "residual")))  # type: ignore[arg-type]
+        unread = ("q", "k", "v", "bias", "mask", "sparse_mask", "slopes", "seed", "softmax", "residual")
+        return self._replace(**dict.fromkeys(unread))  # type: ignore[arg-type]
 
 
 class Channels(NamedTuple):
@@ -114,6 +116,7 @@ class Variant(NamedTuple):
     window: bool  # some rule of `parts.mask_rules` hides pairs
     bias: Extent
     mask: Extent
+    sparse: bool
     alibi: bool
     softcap: bool
     dropout: bool
@@ -121,7 +124,7 @@ class Variant(NamedTuple):
     residual: bool
 
     def without_scores(self) -> "Variant":
-        off = {"window": False, "alibi": False, "softcap": False, "dropout": False, "lse": False, "residual": False}
+        off = dict.fromkeys(("window", "sparse", "alibi", "softcap", "dropout", "lse", "residual"), False)
         return self._replace(bias=Extent(), mask=Extent(), **off)  # type: ignore[arg-type]
 
 

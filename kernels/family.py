@@ -35,9 +35,7 @@ class Backward(NamedTuple):
     out: Buffer
     grad_out: Buffer  # as the caller gave it; `gradient.out` is what attention kernels read
     gradient: Gradient
-    # dq, dk and dv. Where dk and dv have yet to be summed, they are fp32 [splits, *batch, k_len, kv_heads, group, dim].
-    grads: tuple[Buffer, Buffer, Buffer]
-    splits: int  # of the queries, each with a dk and dv of its own
+    grads: tuple[Buffer, Buffer, Buffer]  # dq, dk and dv
     grad_bias: Buffer | None  # fp32
 
 
@@ -61,5 +59,3 @@ class Family(NamedTuple):
     passes: Mapping[Pass, Callable[[Any, Sequence[Variant]], None]]
     # Why it leaves one of its passes to a later family, as in "it needs sm90"; None if it takes it.
     refusal: Callable[[Pass, Plan, Variant], str | None] = lambda kind, plan, variant: None
-    # `Backward.splits`, asked of the family that takes the backward. Those after it in the list must serve any number.
-    query_splits: Callable[[Plan], int] = lambda plan: 1

@@ -80,6 +80,7 @@ def _variants(inputs: Inputs, options: Options) -> tuple[Variant, ...]:
         window=hides_pairs(options),
         bias=extent(inputs.bias),
         mask=extent(inputs.mask),
+        sparse=inputs.sparse_mask is not None,
         alibi=inputs.alibi_slopes is not None,
         softcap=options.softcap != 0,
         dropout=options.dropout_p > 0,

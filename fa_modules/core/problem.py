@@ -50,6 +50,7 @@ class Inputs(NamedTuple):
     cu_seqlens_q: Tensor | None = None  # [segments + 1]; int32 or int64; wrong values make the whole call NaN
     cu_seqlens_k: Tensor | None = None
     seed: Tensor | None = None  # [1]; int64; given whenever dropout_p > 0
+    sparse_mask: Tensor | None = None  # [*batch, heads, 1, words]; int32; see `sparse_layout`; never when packed
 
 
 INPUT_COUNT = len(Inputs._fields)

@@ -44,7 +44,7 @@ def _layout(plan: Plan, operand: Operand, moments: bool, warps: int) -> tuple[Ro
     """The role, the number of heads over all samples, and the chunks to a head."""
     length, heads, dim = operand.source.shape[-3:]
     width = max(8, next_power_of_two(dim))
-    may_hide_keys = operand.centred and (plan.variant.mask.present or plan.variant.bias.present)
+    may_hide_keys = operand.centred and (plan.variant.mask.present or plan.variant.sparse or plan.variant.bias.present)
     role = Role(
         operand.of_keys, dim, width, warps * _ELEMENTS_PER_WARP // width, operand.centred, may_hide_keys, moments
     )

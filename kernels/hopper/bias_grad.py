@@ -15,9 +15,9 @@ from .blocks import (
     descriptors,
     fetch,
     fetch_vectors,
-    in_slot,
+    in_stage,
     matrix_index,
-    new_slots,
+    new_stages,
     partly_hidden,
     start_contract,
     visible_columns,
@@ -25,7 +25,7 @@ from .blocks import (
 )
 from .dialect import barrier, gl, gluon, warpgroup_mma_wait
 from .layouts import plain_layout, product_layout, vector_layout
-from .ring import Ring, claim, new_ring, publish, receive, release, reserve, slot_of
+from .ring import Ring, claim, new_ring, publish, receive, release, reserve, stage_of
 
 TILE = gl.constexpr(tiles.KEY_TILE)
 ROWS = gl.constexpr(tiles.ROWS)  # of a warpgroup, and the keys that it takes at a time
@@ -102,7 +102,7 @@ def _write_label(buffers: Buffers, count: gl.tensor, fields: gl.tuple) -> None:
 
 @gluon.jit
 def _read_label(buffers: Buffers, count: gl.tensor) -> Label:
-    """Waits for the slot. Every thread holds every word, so the sums cost nothing."""
+    """Waits for the stage. Every thread holds every word, so the sums cost nothing."""
     layout: gl.constexpr = gl.BlockedLayout([LABEL_WORDS], [32], [4], [0])
     words = buffers.labels.index(receive(buffers.ring, count)).load(layout)
     fields = [gl.sum(gl.where(gl.arange(0, LABEL_WORDS, layout) == index, words, 0), 0) for index in (0, 1, 2, 3, 4)]
@@ -121,14 +121,14 @@ def _load(
         seq = later_seq(call, task.anchor, sample, V)
         if _counts(call, seq, task, V):
             _write_label(buffers, count, _label_of(call, gradient, seq, task, V))
-            slot, arrival = claim(buffers.ring, count, TILE * (4 * (V.qk.width + V.v.width) + 12))
-            k, v = in_slot(buffers.k, slot), in_slot(buffers.v, slot)
+            stage, arrival = claim(buffers.ring, count, TILE * (4 * (V.qk.width + V.v.width) + 12))
+            k, v = in_stage(buffers.k, stage), in_stage(buffers.v, stage)
             fetch(k_source, matrix_index(call.k, seq, seq.kv_head), task.key_start, arrival, k, V.qk)
             fetch(v_source, matrix_index(call.v, seq, seq.kv_head), task.key_start, arrival, v, V.v)
-            q, grad_out = in_slot(buffers.q, slot), in_slot(buffers.grad_out, slot)
+            q, grad_out = in_stage(buffers.q, stage), in_stage(buffers.grad_out, stage)
             fetch(q_source, matrix_index(call.q, seq, seq.head), task.query_start, arrival, q, V.qk)
             fetch(grad_source, matrix_index(gradient.out, seq, seq.head), task.query_start, arrival, grad_out, V.v)
-            fetch_vectors(vector_sources, seq, task.query_start, arrival, buffers.vectors, slot, V)
+            fetch_vectors(vector_sources, seq, task.query_start, arrival, buffers.vectors, stage, V)
             count += 1
     _write_label(buffers, count, (gl.cast(-1, gl.int32),))
     publish(buffers.ring, count)
@@ -168,8 +168,8 @@ def _add_keys(
 
 
 @gluon.jit
-def _half(block: gl.tuple, slot: gl.tensor, HALF: gl.constexpr) -> gl.tuple:
-    return [chunk.index(slot).slice(HALF * ROWS, ROWS) for chunk in block]
+def _half(block: gl.tuple, stage: gl.tensor, HALF: gl.constexpr) -> gl.tuple:
+    return [chunk.index(stage).slice(HALF * ROWS, ROWS) for chunk in block]
 
 
 @gluon.jit
@@ -187,13 +187,13 @@ def _compute(
     count = 0
     label = _read_label(buffers, count)
     while label.sample >= 0:
-        slot = slot_of(buffers.ring, count)
-        q, grad_out = _half(buffers.q, slot, GROUP), _half(buffers.grad_out, slot, GROUP)
-        vectors = [buffers.vectors.index(3 * slot + index).slice(GROUP * ROWS, ROWS) for index in (0, 1, 2)]
+        stage = stage_of(buffers.ring, count)
+        q, grad_out = _half(buffers.q, stage, GROUP), _half(buffers.grad_out, stage, GROUP)
+        vectors = [buffers.vectors.index(3 * stage + index).slice(GROUP * ROWS, ROWS) for index in (0, 1, 2)]
         context = (task, query_start, label, [vector.load(gl.SliceLayout(1, layout)) for vector in vectors])
         sums = ()
         for half in gl.static_range(2):
-            k, v = _half(buffers.k, slot, half), _half(buffers.v, slot, half)
+            k, v = _half(buffers.k, stage, half), _half(buffers.v, stage, half)
             pending = (start_contract(q, k), start_contract(grad_out, v))
             if half == 1:
                 label = _read_label(buffers, count + 1)
@@ -230,15 +230,15 @@ def hopper_bias_grad(
     V: gl.constexpr,
     T: gl.constexpr,
 ) -> None:
-    """`grad_bias` is zeroed fp32. One stretch makes the result bit-exact."""
+    """`grad_bias` is zeroed fp32. One split makes the result bit-exact."""
     buffers = Buffers(
-        new_slots(q_first.dtype, T.slots, TILE, V.qk),
-        new_slots(q_first.dtype, T.slots, TILE, V.v),
-        gl.allocate_shared_memory(gl.float32, [3 * T.slots, TILE], vector_layout()),
-        new_slots(q_first.dtype, T.slots, TILE, V.qk),
-        new_slots(q_first.dtype, T.slots, TILE, V.v),
-        gl.allocate_shared_memory(gl.int32, [T.slots, LABEL_WORDS], plain_layout()),
-        new_ring(T.slots, 2),
+        new_stages(q_first.dtype, T.stages, TILE, V.qk),
+        new_stages(q_first.dtype, T.stages, TILE, V.v),
+        gl.allocate_shared_memory(gl.float32, [3 * T.stages, TILE], vector_layout()),
+        new_stages(q_first.dtype, T.stages, TILE, V.qk),
+        new_stages(q_first.dtype, T.stages, TILE, V.v),
+        gl.allocate_shared_memory(gl.int32, [T.stages, LABEL_WORDS], plain_layout()),
+        new_ring(T.stages, 2),
     )
     sources = (
         descriptors(q_first, q_second, V.qk),

@@ -1,7 +1,6 @@
 """Blocks of tokens in shared memory and registers, each a tuple of channel chunks."""
 
 from ..arguments import View
-from ..parts.operands import result_at
 from ..parts.rows import plane_length, row_offset
 from ..parts.sequences import SeqInfo, Span, Spans, visible_in_tile
 from .dialect import barrier, fence_async_shared, gl, gluon, tma_load, warpgroup_mma, warpgroup_mma_wait
@@ -15,21 +14,21 @@ def descriptors(first: gl.tensor, second: gl.tensor, CHANNELS: gl.constexpr) -> 
 
 
 @gluon.jit
-def new_slots(DTYPE: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr, CHANNELS: gl.constexpr) -> gl.tuple:
+def new_stages(DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, CHANNELS: gl.constexpr) -> gl.tuple:
     chunks = ()
     for index in gl.static_range(len(CHANNELS.widths)):
-        chunks += (new_tiles(DTYPE, SLOTS, ROWS, CHANNELS.widths[index]),)
+        chunks += (new_tiles(DTYPE, STAGES, ROWS, CHANNELS.widths[index]),)
     return chunks
 
 
 @gluon.jit
-def new_tiles(DTYPE: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr) -> gl.tensor:
-    return gl.allocate_shared_memory(DTYPE, [SLOTS, ROWS, WIDTH], shared_layout(WIDTH, DTYPE.primitive_bitwidth))
+def new_tiles(DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr) -> gl.tensor:
+    return gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, WIDTH], shared_layout(WIDTH, DTYPE.primitive_bitwidth))
 
 
 @gluon.jit
-def in_slot(slots: gl.tuple, slot: gl.tensor) -> gl.tuple:
-    return [chunk.index(slot) for chunk in slots]
+def in_stage(stages: gl.tuple, stage: gl.tensor) -> gl.tuple:
+    return [chunk.index(stage) for chunk in stages]
 
 
 @gluon.jit
@@ -55,14 +54,14 @@ def fetch_vectors(
     row: gl.tensor,
     arrival: gl.tensor,
     vectors: gl.tensor,
-    slot: gl.tensor,
+    stage: gl.tensor,
     V: gl.constexpr,
 ) -> None:
-    """The peaks, log-weights and deltas of some queries. `sources` describe the softmax statistics and the deltas."""
+    """Some queries' row maxima, log-weights and deltas. `sources` describe the softmax statistics and the deltas."""
     row_maxes = row_offset(seq, 2, V).to(gl.int32) + row
-    tma_load(sources[0], [row_maxes], arrival, vectors.index(3 * slot))
-    tma_load(sources[0], [row_maxes + plane_length(seq, V)], arrival, vectors.index(3 * slot + 1))
-    tma_load(sources[1], [row_offset(seq, 1, V).to(gl.int32) + row], arrival, vectors.index(3 * slot + 2))
+    tma_load(sources[0], [row_maxes], arrival, vectors.index(3 * stage))
+    tma_load(sources[0], [row_maxes + plane_length(seq, V)], arrival, vectors.index(3 * stage + 1))
+    tma_load(sources[1], [row_offset(seq, 1, V).to(gl.int32) + row], arrival, vectors.index(3 * stage + 2))
 
 
 @gluon.jit
@@ -160,30 +159,3 @@ def finish(pending: gl.tuple, operands: gl.tuple, LATER: gl.constexpr) -> gl.tup
 def by_row(values: gl.tensor, chunk: gl.tensor) -> gl.tensor:
     """A value for each row, shaped to broadcast over `chunk`."""
     return gl.convert_layout(values, gl.SliceLayout(1, chunk.type.layout), assert_trivial=True)[:, None]
-
-
-@gluon.jit
-def store_result(
-    result: gl.tensor, seq: SeqInfo, start: gl.tensor, chunks: gl.tuple, CHANNELS: gl.constexpr, OF_KEYS: gl.constexpr
-) -> None:
-    for index in gl.static_range(len(chunks)):
-        _store_chunk(result, seq, start, chunks[index], CHANNELS.starts[index], CHANNELS.dim, OF_KEYS)
-
-
-@gluon.jit
-def _store_chunk(
-    result: gl.tensor,
-    seq: SeqInfo,
-    start: gl.tensor,
-    chunk: gl.tensor,
-    FIRST: gl.constexpr,
-    DIM: gl.constexpr,
-    OF_KEYS: gl.constexpr,
-) -> None:
-    chunk = chunk.to(result.dtype.element_ty)
-    if result.dtype.element_ty.primitive_bitwidth < 32:
-        chunk = gl.convert_layout(chunk, operand_layout(chunk.type.layout, 4))  # so that stores fill whole sectors
-    positions = start + gl.arange(0, chunk.shape[0], gl.SliceLayout(1, chunk.type.layout))
-    channel = FIRST + gl.arange(0, chunk.shape[1], gl.SliceLayout(0, chunk.type.layout))[None, :]
-    exists = positions[:, None] < (seq.keys.length if OF_KEYS else seq.queries.length)
-    gl.store(result_at(result, seq, positions, DIM, OF_KEYS)[:, None] + channel, chunk, mask=exists & (channel < DIM))

@@ -8,14 +8,14 @@ from . import tiles
 
 _LONG_QUERIES = 512
 _LEAST_QUERIES = 128
+_LEAST_KEYS = 64
+_LONG_SEQUENCE = 2048
 _MOST_ROWS = 2**30  # TMA addresses the softmax statistics, two to a row, by an int32
 
 
 def refusal(kind: Any, plan: Plan, variant: Variant) -> str | None:
     reason = _refusal_of_call(plan, variant) or _refusal_of_pass(kind, plan)
     if reason is None and tile_of(kind, plan) is None:
-        if kind == "backward" and plan.options.deterministic:
-            return "its dq is deterministic only where a head's fits in shared memory"
         return "its table has no tile for this head dim"
     return reason
 
@@ -39,37 +39,52 @@ def _refusal_of_call(plan: Plan, variant: Variant) -> str | None:
 
 
 def _refusal_of_pass(kind: tiles.Pass, plan: Plan) -> str | None:
-    if kind == "backward":
-        # dq from centred keys would miss what the log-sum-exp adds.
-        return "it takes no gradient of the log-sum-exp" if plan.variant.lse else None
     bias = plan.inputs.bias
-    if kind == "bias_grad" and (bias is None or bias.shape[:-2] != (*plan.batch_shape[:-1], 1, plan.heads)):
-        return "it needs a bias for each head that the last batch dimension shares"
+    if kind == "bias_grad":
+        if bias is None or bias.shape[:-2] != (*plan.batch_shape[:-1], 1, plan.heads):
+            return "it needs a bias for each head that the last batch dimension shares"
+        if plan.variant.sparse:
+            return "its bias gradient takes no sparse mask"
     # With few keys the forward is bound by latency, which the portable kernel's many programs hide better.
-    least_keys = 256 if max(plan.qk_dim, plan.v_dim) <= 32 else 384
+    least_keys = 256 if max(plan.qk_dim, plan.v_dim) <= 32 else _LEAST_KEYS
     if kind == "forward" and plan.k_len < least_keys:
         return f"it needs {least_keys} keys to be faster"
-    if plan.variant.dropout and plan.v_dim > 128:
-        return "dropout's hash and such a head don't fit in a warpgroup's registers"
     return None
 
 
-def _backward_tile(plan: Plan) -> Any:
+def _forward_tile(plan: Plan) -> Any:
+    variant = plan.variant
+    # Three warpgroups have no registers to spare for masks, and their 192 queries don't fit a sparse mask's blocks.
+    plain = not (variant.window or variant.sparse or variant.dropout or variant.packed)
+    long = plain and not (variant.key_mask or variant.query_mask) and min(plan.q_len, plan.k_len) >= _LONG_SEQUENCE
+    tile = tiles.tile_for("forward", variant, ["short"] if plan.short_keys else ["long"] if long else [])
+    return tile._replace(groups=2) if tile and variant.sparse and tile.groups == 3 else tile
+
+
+def _one_pass_tile(plan: Plan) -> Any:
+    if plan.variant.lse:  # dq from centred keys would miss what the log-sum-exp adds
+        return None
     tile = tiles.tile_for("backward", plan.variant, ["resident"])
-    if tile is not None and tile.resident:
+    if tile is not None and plan.q_len <= tile.resident and not plan.variant.packed:
         items = plan.samples * plan.heads
-        keeps_gpu_busy = items >= 0.7 * ceil_div(items, plan.gpu.processors) * plan.gpu.processors
-        if plan.q_len <= tile.resident and not plan.variant.packed and (keeps_gpu_busy or plan.options.deterministic):
+        if items >= 0.7 * ceil_div(items, plan.gpu.processors) * plan.gpu.processors:  # they keep the GPU busy
             return tile
     return None if plan.options.deterministic else tiles.tile_for("backward", plan.variant, [])
 
 
+def _two_pass_tiles(plan: Plan) -> tiles.TwoPassTiles | None:
+    queries, keys = (tiles.tile_for(kind, plan.variant, []) for kind in ("query_grad", "key_grad"))
+    return tiles.TwoPassTiles(queries, keys) if queries and keys else None
+
+
 def tile_of(kind: tiles.Pass, plan: Plan) -> Any:
     """None where the table has none."""
-    if kind == "backward":
-        tile = _backward_tile(plan)
+    if kind == "forward":
+        tile = _forward_tile(plan)
+    elif kind == "backward":
+        tile = _one_pass_tile(plan) or _two_pass_tiles(plan)
     else:
-        tile = tiles.tile_for(kind, plan.variant, ["short"] if plan.short_keys else [])
+        tile = tiles.tile_for(kind, plan.variant, [])
     if tile is None or plan.inputs.bias is None:
         return tile
     return tiles.fitted(tile, plan.variant, plan.inputs.bias.dtype.itemsize, plan.q_len)

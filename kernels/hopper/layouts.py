@@ -43,3 +43,25 @@ def vector_layout() -> Any:
 @gluon.constexpr_function
 def plain_layout() -> Any:
     return gl.SwizzledSharedLayout(1, 1, 1, [0])
+
+
+@gluon.constexpr_function
+def _doublings(first: int, stop: int) -> list[int]:
+    return [first << bit for bit in range((stop // first).bit_length() - 1)]
+
+
+@gluon.constexpr_function
+def row_run_layout(width: int) -> Any:
+    """8 neighbouring channels to a thread. Each warp keeps the 16 rows that it has in a matmul's result."""
+    across = min(width // 8, 8)  # threads along a row
+    lanes = [[0, x] for x in _doublings(8, 8 * across)] + [[x, 0] for x in _doublings(1, 32 // across)]
+    channels = [[0, x] for x in _doublings(1, 8) + _doublings(8 * across, width)]
+    registers = channels + [[x, 0] for x in _doublings(32 // across, 16)]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, width])
+
+
+@gluon.constexpr_function
+def handover_layout() -> Any:
+    """For a 64 x 64 fp32 product that another warpgroup reads: each thread's own registers, 16 bytes at a time."""
+    vector, lanes = [[0, 1], [8, 0]], [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]]
+    return gl.SharedLinearLayout([*vector, *lanes, [0, 8], [0, 16], [0, 32], [16, 0], [32, 0]])

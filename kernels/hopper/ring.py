@@ -1,6 +1,6 @@
-"""Rings of shared-memory slots between the roles of a kernel.
+"""Rings of shared-memory stages between the roles of a kernel.
 
-Both sides count the tiles that have passed through a ring. A count gives the slot, and the parity of its barriers.
+Both sides count the tiles that have passed through a ring. A count gives the stage, and the parity of its barriers.
 """
 
 from typing import NamedTuple
@@ -14,17 +14,17 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def new_ring(SLOTS: gl.constexpr, READERS: gl.constexpr, WRITERS: gl.constexpr = 1) -> Ring:
-    filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    freed = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(SLOTS):
-        mbarrier.init(filled.index(slot), count=WRITERS)
-        mbarrier.init(freed.index(slot), count=READERS)
+def new_ring(STAGES: gl.constexpr, READERS: gl.constexpr, WRITERS: gl.constexpr = 1) -> Ring:
+    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    freed = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(filled.index(stage), count=WRITERS)
+        mbarrier.init(freed.index(stage), count=READERS)
     return Ring(filled, freed)
 
 
 @gluon.jit
-def slot_of(ring: Ring, count: gl.tensor) -> gl.tensor:
+def stage_of(ring: Ring, count: gl.tensor) -> gl.tensor:
     return (count.to(gl.uint32) % ring.filled.shape[0]).to(gl.int32)
 
 
@@ -35,37 +35,37 @@ def _parity(ring: Ring, count: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def reserve(ring: Ring, count: gl.tensor) -> gl.tensor:
-    """Wait until the slot is free, and give it."""
-    slot = slot_of(ring, count)
-    mbarrier.wait(ring.freed.index(slot), _parity(ring, count) ^ 1)
-    return slot
+    """Wait until the stage is free, and give it."""
+    stage = stage_of(ring, count)
+    mbarrier.wait(ring.freed.index(stage), _parity(ring, count) ^ 1)
+    return stage
 
 
 @gluon.jit
 def publish(ring: Ring, count: gl.tensor) -> None:
-    """Hand on a reserved slot that this warpgroup has written itself."""
+    """Hand on a reserved stage that this warpgroup has written itself."""
     fence_async_shared()
     barrier()
-    mbarrier.arrive(ring.filled.index(slot_of(ring, count)))
+    mbarrier.arrive(ring.filled.index(stage_of(ring, count)))
 
 
 @gluon.jit
 def claim(ring: Ring, count: gl.tensor, BYTES: gl.constexpr) -> gl.tuple:
-    """Reserve a slot for TMA. Gives it, and the barrier on which its loads must arrive."""
-    slot = reserve(ring, count)
-    mbarrier.expect(ring.filled.index(slot), BYTES)
-    return slot, ring.filled.index(slot)
+    """Reserve a stage for TMA. Gives it, and the barrier on which its loads must arrive."""
+    stage = reserve(ring, count)
+    mbarrier.expect(ring.filled.index(stage), BYTES)
+    return stage, ring.filled.index(stage)
 
 
 @gluon.jit
-def receive(ring: Ring, count: gl.tensor) -> gl.tensor:
-    """Wait until the slot is loaded, and give it."""
-    slot = slot_of(ring, count)
-    mbarrier.wait(ring.filled.index(slot), _parity(ring, count))
-    return slot
+def receive(ring: Ring, count: gl.tensor, expected: gl.tensor = True) -> gl.tensor:
+    """Wait until the stage is loaded, if it is `expected` to be, and give it."""
+    stage = stage_of(ring, count)
+    mbarrier.wait(ring.filled.index(stage), _parity(ring, count), expected)
+    return stage
 
 
 @gluon.jit
 def release(ring: Ring, count: gl.tensor) -> None:
     barrier()  # one thread arrives for all
-    mbarrier.arrive(ring.freed.index(slot_of(ring, count)))
+    mbarrier.arrive(ring.freed.index(stage_of(ring, count)))

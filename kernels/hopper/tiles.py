@@ -1,4 +1,4 @@
-"""Which calls the Hopper kernels take, and with which tiles. Importing this file needs no Gluon."""
+"""The Hopper kernels' tile table. Importing this file needs no Gluon."""
 
 import functools
 import json
@@ -16,26 +16,43 @@ REGISTER_FILE = 512  # registers for each of the 128 threads that a warpgroup ha
 _RESERVED_BYTES = 1024  # of shared memory, by CUDA for each program
 
 
-class ForwardTile(NamedTuple):
+class QueryTile(NamedTuple):
+    """Of the kernels in which a program owns queries: the forward, and dq's pass."""
+
     groups: int  # warpgroups of 64 queries
-    keys: int
-    slots: int
-    q_slots: int
+    keys: int  # in a step
+    stages: int
+    q_stages: int
     occupancy: int = 1  # programs to a processor
 
 
-class BackwardTile(NamedTuple):
-    slots: int
+class KeyTile(NamedTuple):
+    """Of the kernels in which a program owns keys."""
+
+    stages: int
+    key_stages: int
     keys_in_registers: int
     early_values: int  # whether dV starts before dS is known, which takes more registers
+    lag: int = 0  # 1 makes dq a step late, which pays where the two warpgroups' shares of it are unequal
     resident: int = 0  # the most queries whose dq is summed in shared memory; 0 sums it in global memory
 
 
+class TwoPassTiles(NamedTuple):
+    queries: QueryTile
+    keys: KeyTile
+
+
 class BiasGradTile(NamedTuple):
-    slots: int
+    stages: int
 
 
-TILE_TYPES: dict[str, Any] = {"forward": ForwardTile, "backward": BackwardTile, "bias_grad": BiasGradTile}
+TILE_TYPES: dict[str, Any] = {
+    "forward": QueryTile,
+    "backward": KeyTile,
+    "query_grad": QueryTile,
+    "key_grad": KeyTile,
+    "bias_grad": BiasGradTile,
+}
 
 
 class Registers(NamedTuple):
@@ -59,7 +76,7 @@ def table() -> dict[str, dict[str, dict[str, list[int] | None]]]:
     return json.loads(TABLE_PATH.read_text())
 
 
-def tile_for(kind: Pass, variant: Variant, traits: list[str]) -> Any | None:
+def tile_for(kind: str, variant: Variant, traits: list[str]) -> Any | None:
     """`traits` name rows to prefer to the plain one. A bias takes shared memory, so it has rows of its own."""
     rows = table()["sm90"]
     plain = f"{kind} pairs" if variant.bias.present else kind
@@ -71,12 +88,15 @@ def tile_for(kind: Pass, variant: Variant, traits: list[str]) -> Any | None:
 
 def smaller(tile: Any) -> Any | None:
     """The tile to try when one takes too much shared memory."""
-    return tile._replace(slots=tile.slots - 1) if tile.slots > 2 else None
+    if isinstance(tile, TwoPassTiles):
+        both = TwoPassTiles(*(smaller(one) or one for one in tile))  # type: ignore[arg-type]
+        return None if both == tile else both
+    return tile._replace(stages=tile.stages - 1) if tile.stages > 2 else None
 
 
 def fitted(tile: Any, variant: Variant, bias_itemsize: int, q_len: int) -> Any:
-    """The table is made for a bias in half precision. An fp32 one takes room from resident rows, or from slots."""
-    if isinstance(tile, BackwardTile) and not _fits(tile, variant, bias_itemsize) and q_len <= tile.resident - KEY_TILE:
+    """The table is made for a bias in half precision. An fp32 one takes room from resident rows, or from stages."""
+    if isinstance(tile, KeyTile) and not _fits(tile, variant, bias_itemsize) and q_len <= tile.resident - KEY_TILE:
         tile = tile._replace(resident=tile.resident - KEY_TILE)
     while not _fits(tile, variant, bias_itemsize) and smaller(tile):
         tile = smaller(tile)
@@ -86,12 +106,12 @@ def fitted(tile: Any, variant: Variant, bias_itemsize: int, q_len: int) -> Any:
 def _fits(tile: Any, variant: Variant, bias_itemsize: int) -> bool:
     """Counts the large buffers alone, so the compiler may still refuse a tile."""
     query, token = 2 * variant.qk.width, 2 * (variant.qk.width + variant.v.width)
-    if isinstance(tile, ForwardTile):
+    if isinstance(tile, QueryTile):
         rows = tile.groups * ROWS
-        size = tile.q_slots * rows * query + tile.slots * tile.keys * (token + rows * bias_itemsize)
+        size = tile.q_stages * rows * query + tile.stages * tile.keys * (token + rows * bias_itemsize)
         return tile.occupancy * (size + _RESERVED_BYTES) <= SHARED_MEMORY[90] + _RESERVED_BYTES
-    if isinstance(tile, BackwardTile):
-        of_keys = KEY_TILE * (token + query + 2 * 2 * ROWS)  # k and v, centred k, and two slots of dS
-        of_queries = tile.slots * ROWS * (token + KEY_TILE * bias_itemsize) + max(tile.resident, ROWS) * 2 * query
+    if isinstance(tile, KeyTile):
+        of_keys = KEY_TILE * (token + query + 2 * 2 * ROWS)  # k and v, centred k, and two stages of dS
+        of_queries = tile.stages * ROWS * (token + KEY_TILE * bias_itemsize) + max(tile.resident, ROWS) * 2 * query
         return of_keys + of_queries <= SHARED_MEMORY[90]
     return True

@@ -63,5 +63,5 @@ def readable_inputs(inputs: Inputs, reads_tokens: bool) -> Inputs:
     """Padding masks and offsets are read in any layout, and the seed is one number."""
     if reads_tokens:
         inputs = inputs._replace(q=readable(inputs.q), k=readable(inputs.k), v=readable(inputs.v))
-    bias, mask = readable(inputs.bias, tokens=False), readable(inputs.mask, tokens=False)
-    return inputs._replace(bias=bias, mask=mask, alibi_slopes=_slopes_by_sample(inputs))
+    bias, mask, sparse_mask = (readable(x, tokens=False) for x in (inputs.bias, inputs.mask, inputs.sparse_mask))
+    return inputs._replace(bias=bias, mask=mask, sparse_mask=sparse_mask, alibi_slopes=_slopes_by_sample(inputs))

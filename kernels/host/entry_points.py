@@ -6,7 +6,6 @@ A step before or after the attention (a norm, a gate) goes into `FORWARD_STEPS`,
 
 import math
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -120,22 +119,12 @@ def _differentiate_bias(job: Backward) -> None:
 BACKWARD_STEPS = (_cast_grad_out, partial(families.attend, "backward"), _differentiate_bias)
 
 
-def _key_grad(plan: Plan, like: Any, splits: int) -> Buffer:
-    """See `Backward.grads`."""
-    if splits == 1 and plan.heads == plan.kv_heads:
-        return plan.script.result(like.shape, like.dtype)
-    shape = (splits, *like.shape[:-1], plan.heads // plan.kv_heads, like.shape[-1])
-    return plan.script.result(shape, torch.float32)
-
-
 def _write_backward(script: Script, options: Options) -> None:
     inputs, (out, saved, grad_out, grad_lse, lse_absmax, grad_bias) = _apart(script.given)
     plan = Plan(script, inputs, options)
     gradient = Gradient(_view_for(plan, grad_out), grad_lse, lse_absmax, new_rows(script.scratch, inputs, planes=1))
-    splits = families.first_taker("backward", plan).query_splits(plan)
-    grad_q = script.result(inputs.q.shape, inputs.q.dtype)
-    grads = grad_q, _key_grad(plan, inputs.k, splits), _key_grad(plan, inputs.v, splits)
-    job = Backward(plan, bind(plan, saved), out, grad_out, gradient, grads, splits, grad_bias)
+    grad_q, grad_k, grad_v = (script.result(x.shape, x.dtype) for x in (inputs.q, inputs.k, inputs.v))
+    job = Backward(plan, bind(plan, saved), out, grad_out, gradient, (grad_q, grad_k, grad_v), grad_bias)
     for step in BACKWARD_STEPS:
         step(job)
 

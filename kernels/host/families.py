@@ -44,10 +44,15 @@ def first_taker(kind: Pass, plan: Plan) -> Family:
 def attend(kind: Pass, job: Any) -> None:
     """Add the launches of one pass to the script. `job` is its `Forward`, `Backward` or `Tangent`."""
     waiting = list(job.plan.variants)
+    scratch = job.plan.script.scratch
+    start = end = scratch.size
     for family in FAMILIES:
+        scratch.size = start  # families run one after the other, so they share their scratch memory
         taken = [variant for variant in waiting if refusal(family, kind, job.plan, variant) is None]
         if taken and _builds(family, kind, job, taken):
             waiting = [variant for variant in waiting if variant not in taken]
+            end = max(end, scratch.size)
+    scratch.size = end
     if waiting:
         raise _all_refuse(kind, job.plan, waiting[0])
 

@@ -87,6 +87,7 @@ def bind(plan: Plan, saved: Any) -> Call:
         v,
         None if inputs.bias is None else view_of(inputs.bias, tokens=False),
         None if inputs.mask is None else view_of(dataclasses.replace(inputs.mask, dtype=torch.int8), tokens=False),
+        None if inputs.sparse_mask is None else view_of(inputs.sparse_mask, tokens=False),
         inputs.alibi_slopes,
         parts.queries,
         parts.keys,

@@ -58,4 +58,4 @@ def centre_of(sample: tl.tensor, seen: tl.tensor, MAY_HIDE_KEYS: tl.constexpr) -
 @triton.jit
 def key_centre(call: Call, seq: SeqInfo, channel: tl.tensor, V: tl.constexpr) -> tl.tensor:
     sample, seen = sample_rows(call.k, call, seq, channel, V.qk.dim, True, V)
-    return centre_of(sample, seen, V.mask.present or V.bias.present)
+    return centre_of(sample, seen, V.mask.present or V.sparse or V.bias.present)

@@ -1,4 +1,4 @@
-"""Which sample and head a program works on, which of its tokens are padding, and which tiles it has to visit."""
+"""Which sample and head a program works on, and which of its tokens are padding."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ..arguments import Call, Sizes, Spans, read_size
-from .mask_rules import reach, read_rules
+from .mask_rules import read_rules
 
 SPAN_FIELDS = tl.constexpr(7)
 
@@ -37,18 +37,6 @@ class SeqInfo(NamedTuple):
     queries: Span
     keys: Span
     diagonal: tl.tensor  # the position of the key that faces query 0
-
-
-class Walk(NamedTuple):
-    """The loop of a tile of queries over the tiles of keys that it can see, or of a tile of keys over the queries."""
-
-    first: tl.tensor  # in tiles, like the next three
-    count: tl.tensor
-    skip_from: tl.tensor  # `skip` tiles from here on lie wholly in a gap of padding, and are not counted
-    skip: tl.tensor
-    solid_start: tl.tensor  # every token of the tile sees all of [solid_start, solid_end), unless `has_holes`
-    solid_end: tl.tensor
-    has_holes: tl.tensor  # whether the other side has padding between its visible tokens
 
 
 @triton.jit
@@ -97,6 +85,14 @@ def later_seq(call: Call, anchor: SeqInfo, sample: tl.tensor, V: tl.constexpr) -
     outer, inner = anchor.outer, anchor.inner + seq.batch - anchor.batch
     head, kv_head = anchor.head, anchor.kv_head
     return SeqInfo(seq.sizes, sample, seq.batch, outer, inner, head, kv_head, seq.queries, seq.keys, seq.diagonal)
+
+
+@triton.jit
+def with_key_heads(seq: SeqInfo) -> SeqInfo:
+    """With as many heads as k has, to address a result that is summed over the group."""
+    old, head = seq.sizes, seq.kv_head
+    sizes = Sizes(old.samples, old.inner, old.heads // old.group, old.group, old.q_len, old.k_len, old.rules)
+    return SeqInfo(sizes, seq.sample, seq.batch, seq.outer, seq.inner, head, head, seq.queries, seq.keys, seq.diagonal)
 
 
 @triton.jit
@@ -162,47 +158,6 @@ def visible_in_tile(spans: Spans, span: Span, start: tl.tensor, steps: tl.tensor
             words = tl.where(steps >> 5 == index, word, words)
         seen &= words & (1 << (steps & 31)) != 0
     return seen
-
-
-@triton.jit
-def walk(
-    seq: SeqInfo, start: tl.tensor, OWN: tl.constexpr, OTHER: tl.constexpr, OF_KEYS: tl.constexpr, V: tl.constexpr
-) -> Walk:
-    """For the tile of `OWN` queries (keys if `OF_KEYS`) at `start`, over the other side's tiles of `OTHER` tokens."""
-    own = seq.keys if OF_KEYS else seq.queries
-    other = seq.queries if OF_KEYS else seq.keys
-    own_start, own_end = tl.maximum(start, own.first), tl.minimum(start + OWN, own.end)
-    low, high, solid_start, solid_end = other.first, other.end, other.first, other.end
-    if V.window:
-        own_tokens = (own_start, own_end)
-        low, high, solid_start, solid_end = reach(seq.sizes.rules, seq.diagonal, own_tokens, (low, high), OF_KEYS)
-    in_gap = (own_start >= own.gap_start) & (own_end <= own.gap_end)
-    first, last = low // OTHER, (high + (OTHER - 1)) // OTHER
-    skip_from = tl.maximum((other.gap_start + (OTHER - 1)) // OTHER, first)
-    skip = tl.maximum(tl.minimum(other.gap_end // OTHER, last) - skip_from, 0)
-    count = tl.where((own_start >= own_end) | in_gap | (low >= high), 0, last - first - skip)
-    return Walk(first, count, skip_from, skip, solid_start, solid_end, other.gap_start < other.end)
-
-
-@triton.jit
-def split_of(route: Walk, split: tl.tensor, splits: tl.tensor) -> tl.tuple:
-    """The steps [first, last) of a walk that fall to one of the `splits` programs that share it."""
-    steps = (route.count + splits - 1) // splits
-    return split * steps, tl.minimum(split * steps + steps, route.count)
-
-
-@triton.jit
-def visit_start(route: Walk, step: tl.tensor, TILE: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
-    tile = route.first + step
-    if MASKED:
-        tile += tl.where(tile >= route.skip_from, route.skip, 0)
-    return tile * TILE
-
-
-@triton.jit
-def on_edge(route: Walk, start: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """Whether the tile needs masking: some pair in it may be hidden."""
-    return (start < route.solid_start) | (start + TILE > route.solid_end) | route.has_holes
 
 
 @triton.jit

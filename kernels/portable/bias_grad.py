@@ -19,6 +19,7 @@ from ..parts.sequences import (
     seq_info,
     visible_in_tile,
 )
+from ..parts.sparse import hide_sparse
 from .blocks import contract, load_block
 
 
@@ -62,6 +63,9 @@ def _add_sample(
     scales = gradient_scales(call, gradient, seq, V)
     products, grad_weights = contract(q, k), contract(grad_out, v)
     logits = to_logits(products, scale, bias, call, seq, rows[:, None], columns[None, :], V)[0]
+    if V.sparse:
+        steps = (tl.arange(0, T.own), tl.arange(0, T.other))
+        logits = hide_sparse(logits, call, seq, (query_start, key_start), steps, False)
     if V.window:
         logits = hide(logits, seen[None, :], seq, rows[:, None], columns[None, :], V)
     weights = weigh(logits, row_max[:, None], log2_scale(scale, V), log_weight[:, None])

@@ -1,21 +1,21 @@
 """The portable kernels as a family. It comes last in the list, and takes every call."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from triton.runtime.errors import OutOfResources
 
-from ..arguments import ALIGNMENT, Call, Variant, ceil_div, next_power_of_two, one_chunk
+from ..arguments import ALIGNMENT, Call, Variant, ceil_div
 from ..family import DROPOUT, MASK_RULES, PACKING, PADDING, Backward, Family, Forward, Tangent
 from ..parts.scales import Gradient
 from ..plan import Plan
-from ..runtime.buffers import Buffer
 from . import tiles
 from .bias_grad import BiasShape, attention_bias_grad
 from .forward import attention_forward
 from .key_grad import attention_key_grad
-from .pre_and_post import SumLayout, convert_query_grad, prepare_backward
+from .partial_sums import key_grad_parts
 from .query_grad import attention_query_grad
+from .schedule import grid_for
 from .tangent import attention_tangent
 from .tiles import Pass, Tile
 
@@ -31,7 +31,9 @@ _LEAST_STEPS = 8  # in a split, below which filling the pipeline costs more than
 
 
 def _tile(plan: Plan, kind: Pass, variant: Variant) -> Tile:
-    return tiles.tile_for(kind, variant, plan.gpu, plan.short_keys)
+    many_heads = plan.samples * plan.heads >= _PROGRAMS_PER_PROCESSOR * plan.gpu.processors
+    whole = tiles.whole_sequence(kind, variant, max(plan.q_len, plan.k_len)) if many_heads else None
+    return whole or tiles.tile_for(kind, variant, plan.gpu, plan.short_keys)
 
 
 def _run(
@@ -45,12 +47,10 @@ def _run(
 ) -> None:
     tile = tile or _tile(plan, kind, variant)
     programs = count(tile)
-    loops = variant.auto and variant.parts == 2
-    grid = (min(programs, 2 * plan.gpu.processors) if loops else programs,)
     arguments = (call, buffers, programs, variant, tiles.tiling_of(tile, variant))
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers or None}
     try:
-        plan.script.launch(_KERNELS[kind], grid, *arguments, **options)
+        plan.script.launch(_KERNELS[kind], grid_for(programs, variant, plan.gpu), *arguments, **options)
     except OutOfResources:
         if tiles.smaller(tile) is None:
             raise
@@ -72,14 +72,15 @@ def _tangent(job: Tangent, variants: Sequence[Variant]) -> None:
 
 
 def _backward(job: Backward, variants: Sequence[Variant]) -> None:
-    plan, (grad_q, grad_k, grad_v) = job.plan, job.grads
+    plan, splits = job.plan, _query_splits(job.plan)
 
     def count(tile: Tile) -> int:
-        return plan.tile_count(plan.k_len, tile.own) * tile.slices * job.splits
+        return plan.tile_count(plan.k_len, tile.own) * tile.slices * splits
 
-    for variant in variants:
-        _over_queries(plan, "query_grad", variant, job.call, (job.gradient, job.out, grad_q))
-        _run(plan, "key_grad", variant, job.call, (job.gradient, grad_k, grad_v, job.splits * ALIGNMENT), count)
+    with key_grad_parts(job, variants, splits) as parts:
+        for variant in variants:
+            _over_queries(plan, "query_grad", variant, job.call, (job.gradient, job.out, job.grads[0]))
+            _run(plan, "key_grad", variant, job.call, (job.gradient, *parts, splits * ALIGNMENT), count)
 
 
 def _query_splits(plan: Plan) -> int:
@@ -109,50 +110,7 @@ PORTABLE = Family(
     name="portable",
     platform="portable",
     accepts=(MASK_RULES | PADDING | PACKING | DROPOUT).union(
-        ("bias", "mask", "alibi_slopes", "softcap", "return_lse", "deterministic", "portable")
+        ("bias", "mask", "sparse_mask", "alibi_slopes", "softcap", "return_lse", "deterministic", "portable")
     ),
     passes={"forward": _forward, "backward": _backward, "bias_grad": _bias_grad, "tangent": _tangent},
-    query_splits=_query_splits,
 )
-
-
-class _RowTiling(NamedTuple):
-    own: int
-    sums: SumLayout | None
-    head_stats: bool
-
-
-def _over_rows(
-    plan: Plan, variant: Variant, kernel: Any, call: Call, buffers: Any, sums: SumLayout | None, head_stats: bool
-) -> None:
-    rows = min(128, 8192 // next_power_of_two(max(variant.qk.width, variant.v.width) * 2))
-    programs = plan.tile_count(plan.q_len, rows)
-    plan.script.launch(kernel, (programs,), call, buffers, programs, variant, _RowTiling(rows, sums, head_stats))
-
-
-def prepare(
-    plan: Plan,
-    variant: Variant,
-    call: Call,
-    gradient: Gradient,
-    out: Buffer,
-    head_stats: Buffer | None = None,
-    sums: tuple[Buffer, ...] | None = None,
-    layout: SumLayout | None = None,
-) -> None:
-    """Before another family's backward: fill the deltas and, if given, `head_stats`; zero dq's accumulator `sums`."""
-    variant = variant._replace(v=one_chunk(variant.v.dim))  # each chunk of a row is a request of its own to the cache
-    _over_rows(plan, variant, prepare_backward, call, (gradient, out, sums, head_stats), layout, head_stats is not None)
-
-
-def convert(
-    plan: Plan,
-    variant: Variant,
-    call: Call,
-    gradient: Gradient,
-    sums: tuple[Buffer, ...],
-    layout: SumLayout,
-    grad_q: Buffer,
-) -> None:
-    """After another family's backward: scale dq's accumulator `sums`, and cast it to dq."""
-    _over_rows(plan, variant, convert_query_grad, call, (gradient, sums, grad_q), layout, False)

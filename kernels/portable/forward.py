@@ -9,7 +9,9 @@ from ..parts.residual import residual_of
 from ..parts.rows import store_softmax
 from ..parts.scales import keep_rate, normalise, product_scale, scale_of, validity
 from ..parts.scores import finite_max, hide, load_bias, log2_scale, to_logits, weigh
-from ..parts.sequences import SeqInfo, on_edge, visible, visible_in_tile, visit_start, walk
+from ..parts.sequences import SeqInfo, visible, visible_in_tile
+from ..parts.sparse import hide_sparse
+from ..parts.walk import on_edge, visit_start, walk
 from .blocks import accumulate, contract, load_block, store_result, zero_accumulator
 from .schedule import for_each_tile
 
@@ -25,7 +27,7 @@ def _attend(
     scale = product_scale(call, call.q, call.k, seq, V)
     scale_log2 = log2_scale(scale, V)
     rng = dropout_state(call, seq, V)
-    route = walk(seq, start, T.own, T.other, False, V)
+    route = walk(call, seq, start, T.own, T.other, False, V)
 
     row_max = tl.full([T.own], float("-inf"), tl.float32)
     row_sum = tl.zeros([T.own], tl.float32)
@@ -38,6 +40,9 @@ def _attend(
             k = load_block(call.k, seq, key_start, seen, 0, V.qk, True, V)
             bias = load_bias(call.bias, seq, rows[:, None], columns[None, :], V)
             logits = to_logits(contract(q, k), scale, bias, call, seq, rows[:, None], columns[None, :], V)[0]
+            if V.sparse:
+                steps = (tl.arange(0, T.own), tl.arange(0, T.other))
+                logits = hide_sparse(logits, call, seq, (start, key_start), steps, False)
             if on_edge(route, key_start, T.other):
                 logits = hide(logits, seen[None, :], seq, rows[:, None], columns[None, :], V)
 

@@ -9,7 +9,9 @@ from ..parts.operands import split_offset
 from ..parts.rows import clear_rows, load_softmax, row_offset
 from ..parts.scales import gradient_scales, product_scale, scale_of
 from ..parts.scores import hide, load_bias, log2_scale, to_logits, weigh
-from ..parts.sequences import SeqInfo, on_edge, split_of, visible, visible_in_tile, visit_start, walk
+from ..parts.sequences import SeqInfo, visible, visible_in_tile
+from ..parts.sparse import hide_sparse
+from ..parts.walk import on_edge, split_of, visit_start, walk
 from .blocks import accumulate, contract_transposed, load_block, store_result, zero_accumulator
 from .schedule import for_each_tile
 
@@ -29,7 +31,7 @@ def _differentiate(
     scale = product_scale(call, call.q, call.k, seq, V)
     scale_log2 = log2_scale(scale, V)
     rng = dropout_state(call, seq, V)
-    route = walk(seq, start, T.own, T.other, True, V)
+    route = walk(call, seq, start, T.own, T.other, True, V)
 
     grad_k = zero_accumulator(T.own, T.qk_slice)
     grad_v = zero_accumulator(T.own, T.v_slice)
@@ -46,6 +48,9 @@ def _differentiate(
             bias = load_bias(call.bias, seq, rows[None, :], columns[:, None], V)
             products, grad_weights = contract_transposed(k, q), contract_transposed(v, grad_out)
             logits, cap_slope = to_logits(products, scale, bias, call, seq, rows[None, :], columns[:, None], V)
+            if V.sparse:
+                steps = (tl.arange(0, T.own), tl.arange(0, T.other))
+                logits = hide_sparse(logits, call, seq, (start, query_start), steps, True)
             if on_edge(route, query_start, T.other):
                 logits = hide(logits, seen[None, :], seq, rows[None, :], columns[:, None], V)
                 row_max, log_weight, delta = clear_rows(seen, row_max, log_weight, delta)

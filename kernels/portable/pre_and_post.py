@@ -1,24 +1,25 @@
-"""The small kernels around a one-pass backward.
+"""The small kernels around another family's backward.
 
 Before it: compute delta = rowsum(dO * O), and zero dq's fp32 accumulator. After it: scale that and cast it to dq.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from ..arguments import Call, Channels
-from ..parts.centre import key_centre
+from ..arguments import Call, Channels, Variant, next_power_of_two, one_chunk
+from ..family import Backward
+from ..parts.head_stats import HeadStats, store_head_stats
 from ..parts.operands import result_at
 from ..parts.rows import row_offset
 from ..parts.scales import gradient_scales, scale_of
-from ..parts.sequences import SeqInfo, visible
-from .blocks import chunk_channels, load_block, store_result
+from ..parts.sequences import SeqInfo, read_sizes, seq_info, visible
+from ..plan import Plan
+from ..runtime.buffers import Buffer
+from .blocks import load_block, store_result
 from .query_grad import row_deltas
 from .schedule import for_each_tile
-
-HEAD_STATS_EXTRA = tl.constexpr(4)
 
 
 class SumLayout(NamedTuple):
@@ -29,10 +30,10 @@ class SumLayout(NamedTuple):
     rows: tuple[int, ...]
 
 
-@triton.jit
-def head_stats_at(head_stats: tl.tensor, seq: SeqInfo, V: tl.constexpr) -> tl.tensor:
-    """Per-head scratch: the mean key (unless k was cast), then a flag that some row stored its maximum separately."""
-    return head_stats + (seq.sample.to(tl.int64) * seq.sizes.heads + seq.head) * (V.qk.width + HEAD_STATS_EXTRA)
+class _RowTiling(NamedTuple):
+    own: int
+    sums: SumLayout | None
+    head_stats: bool
 
 
 @triton.jit
@@ -40,21 +41,6 @@ def _sums_at(sums: tl.tensor, seq: SeqInfo, rows: tl.tensor, places: tl.tensor, 
     """Pointers and mask."""
     pointers = result_at(sums, seq, rows, ROW, False)[:, None] + places[None, :]
     return pointers, (rows[:, None] < seq.queries.length) & (places[None, :] < ROW)
-
-
-@triton.jit
-def _store_head_stats(call: Call, head_stats: tl.tensor, seq: SeqInfo, V: tl.constexpr) -> None:
-    stats = head_stats_at(head_stats, seq, V)
-    row_maxes = tl.zeros([1024], tl.int32)
-    for first in range(0, seq.queries.length, 1024):
-        rows = first + tl.arange(0, 1024)
-        row_max = tl.load(call.softmax + row_offset(seq, 2, V) + rows, mask=rows < seq.queries.length, other=0.0)
-        row_maxes |= (row_max != 0).to(tl.int32)
-    tl.store(stats + V.qk.width, tl.max(row_maxes, 0).to(tl.float32))
-    if not V.scaled:
-        for index in tl.static_range(len(V.qk.widths)):
-            channel = chunk_channels(0, index, V.qk)
-            tl.store(stats + channel, key_centre(call, seq, channel, V))
 
 
 @triton.jit
@@ -75,7 +61,7 @@ def _prepare(
                 tl.store(pointers, 0.0, mask=inside)
     if T.head_stats:
         if start == 0:
-            _store_head_stats(call, buffers[3], seq, V)
+            store_head_stats(call, buffers[3], seq, V)
 
 
 @triton.jit(do_not_specialize=["programs"])
@@ -105,3 +91,37 @@ def _convert(
 def convert_query_grad(call: Call, buffers: tl.tuple, programs: tl.tensor, V: tl.constexpr, T: tl.constexpr) -> None:
     """`buffers` are the Gradient, dq's accumulator, and dq."""
     for_each_tile(_convert, programs, 1, call, buffers, False, V, T)
+
+
+@triton.jit
+def measure_heads(call: Call, stats: HeadStats, V: tl.constexpr) -> None:
+    """In place of `prepare_backward`, for a backward that computes its deltas itself."""
+    sizes = read_sizes(call.sizes)
+    seq = seq_info(call, sizes, tl.program_id(0) // sizes.heads, tl.program_id(0) % sizes.heads, V)
+    store_head_stats(call, stats, seq, V)
+
+
+def _over_rows(
+    plan: Plan, variant: Variant, kernel: Any, call: Call, buffers: Any, sums: SumLayout | None, head_stats: bool
+) -> None:
+    rows = min(128, 8192 // next_power_of_two(max(variant.qk.width, variant.v.width) * 2))
+    programs = plan.tile_count(plan.q_len, rows)
+    plan.script.launch(kernel, (programs,), call, buffers, programs, variant, _RowTiling(rows, sums, head_stats))
+
+
+def prepare(
+    job: Backward,
+    variant: Variant,
+    stats: HeadStats | None = None,
+    sums: tuple[Buffer, ...] | None = None,
+    layout: SumLayout | None = None,
+) -> None:
+    """Fill the deltas. If they are given, fill `stats` and zero dq's accumulator `sums`."""
+    variant = variant._replace(v=one_chunk(variant.v.dim))  # each chunk of a row is a request of its own to the cache
+    buffers = (job.gradient, job.out, sums, stats)
+    _over_rows(job.plan, variant, prepare_backward, job.call, buffers, layout, stats is not None)
+
+
+def convert(job: Backward, variant: Variant, sums: tuple[Buffer, ...], layout: SumLayout) -> None:
+    """Scale dq's accumulator `sums`, and cast it to dq."""
+    _over_rows(job.plan, variant, convert_query_grad, job.call, (job.gradient, sums, job.grads[0]), layout, False)

@@ -9,7 +9,9 @@ from ..parts.dropout import drop, dropout_state
 from ..parts.rows import load_softmax, lse_offset, row_offset
 from ..parts.scales import Gradient, GradientScales, gradient_scales, product_scale, scale_of
 from ..parts.scores import hide, load_bias, log2_scale, to_logits, weigh
-from ..parts.sequences import SeqInfo, on_edge, visible, visible_in_tile, visit_start, walk
+from ..parts.sequences import SeqInfo, visible, visible_in_tile
+from ..parts.sparse import hide_sparse
+from ..parts.walk import on_edge, visit_start, walk
 from .blocks import accumulate, chunk_channels, contract, load_block, load_output, store_result, zero_accumulator
 from .schedule import for_each_tile
 
@@ -60,7 +62,7 @@ def _differentiate(
     scale = product_scale(call, call.q, call.k, seq, V)
     scale_log2 = log2_scale(scale, V)
     rng = dropout_state(call, seq, V)
-    route = walk(seq, start, T.own, T.other, False, V)
+    route = walk(call, seq, start, T.own, T.other, False, V)
 
     grad_q = zero_accumulator(T.own, T.qk_slice)
     row_sums = tl.zeros([T.own, 16], tl.float32)
@@ -75,6 +77,9 @@ def _differentiate(
             bias = load_bias(call.bias, seq, rows[:, None], columns[None, :], V)
             products, grad_weights = contract(q, k), contract(grad_out, v)
             logits, cap_slope = to_logits(products, scale, bias, call, seq, rows[:, None], columns[None, :], V)
+            if V.sparse:
+                steps = (tl.arange(0, T.own), tl.arange(0, T.other))
+                logits = hide_sparse(logits, call, seq, (start, key_start), steps, False)
             if on_edge(route, key_start, T.other):
                 logits = hide(logits, seen[None, :], seq, rows[:, None], columns[None, :], V)
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..arguments import Call, Channels
+from ..arguments import Call, Channels, Variant
+from ..hardware import Gpu
 from ..parts.sequences import locate, runs_here
 
 
@@ -18,6 +19,12 @@ class Tiling(NamedTuple):
     slices: int  # programs that share a tile's result channels, where one couldn't hold them in registers
     qk_slice: Channels
     v_slice: Channels
+
+
+def grid_for(programs: int, variant: Variant, gpu: Gpu) -> tuple[int]:
+    """Of a kernel that calls `for_each_tile`."""
+    loops = variant.auto and variant.parts == 2
+    return (min(programs, 2 * gpu.processors) if loops else programs,)
 
 
 @triton.jit

@@ -8,7 +8,9 @@ from ..parts.dropout import drop, dropout_state
 from ..parts.rows import load_softmax, lse_offset
 from ..parts.scales import TINY, Tangents, keep_rate, longest_row, product_scale, scale_of, validity
 from ..parts.scores import hide, load_bias, log2_scale, to_logits, weigh
-from ..parts.sequences import SeqInfo, visible, visible_in_tile, visit_start, walk
+from ..parts.sequences import SeqInfo, visible, visible_in_tile
+from ..parts.sparse import hide_sparse
+from ..parts.walk import visit_start, walk
 from .blocks import accumulate, chunk_channels, contract, load_block, load_output, store_result, zero_accumulator
 from .schedule import for_each_tile
 
@@ -44,7 +46,7 @@ def _push_forward(
     q_dot_scale = product_scale(call, buffers[0].q, call.k, seq, V) / bound
     k_dot_scale = product_scale(call, call.q, buffers[0].k, seq, V) / bound
     rng = dropout_state(call, seq, V)
-    route = walk(seq, start, T.own, T.other, False, V)
+    route = walk(call, seq, start, T.own, T.other, False, V)
 
     lse_dot = tl.zeros([T.own], tl.float32)
     through_logits = zero_accumulator(T.own, T.v_slice)
@@ -56,6 +58,9 @@ def _push_forward(
         k = load_block(call.k, seq, key_start, seen, 0, V.qk, True, V)
         bias = load_bias(call.bias, seq, rows[:, None], columns[None, :], V)
         logits, cap_slope = to_logits(contract(q, k), scale, bias, call, seq, rows[:, None], columns[None, :], V)
+        if V.sparse:
+            steps = (tl.arange(0, T.own), tl.arange(0, T.other))
+            logits = hide_sparse(logits, call, seq, (start, key_start), steps, False)
         logits = hide(logits, seen[None, :], seq, rows[:, None], columns[None, :], V)
         weights = weigh(logits, row_max[:, None], log2_scale(scale, V), log_weight[:, None])
 

@@ -11,6 +11,7 @@ from .schedule import Tiling
 
 Pass = Literal["forward", "query_grad", "key_grad", "bias_grad", "tangent"]
 TABLE_PATH = Path(__file__).with_name("tiles.json")
+_LONGEST_WHOLE = 64
 
 
 class Tile(NamedTuple):
@@ -44,6 +45,17 @@ def tile_for(kind: Pass, variant: Variant, gpu: Gpu, short_keys: bool) -> Tile:
     traits = {"pairs": pairs, "short": short_keys}
     names = [*(f"{plain} {trait}" for trait, applies in traits.items() if applies), plain]
     return next(Tile(*tile) for name in names for widest, tile in rows.get(name, {}).items() if dim <= int(widest))
+
+
+def whole_sequence(kind: Pass, variant: Variant, length: int) -> Tile | None:
+    """A tile that is no larger than a short sequence, as in a video model's temporal layers, with a warp for 16 rows.
+
+    The table's would be mostly padding there, and up to five times as slow.
+    """
+    side = max(16, next_power_of_two(length))
+    fits = side <= _LONGEST_WHOLE and variant.parts * max(variant.qk.width, variant.v.width) <= 128
+    rare = kind in ("bias_grad", "tangent") or (variant.auto and variant.parts == 2)
+    return Tile(side, side, warps=side // 16, stages=1) if fits and not rare else None
 
 
 def smaller(tile: Tile) -> Tile | None:

@@ -27,12 +27,14 @@ class Script:
         self.results.append(Buffer(self.scratch.base + 1 + len(self.results), tuple(shape), dtype))
         return self.results[-1]
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> Loaded | None:
+        """Gives the kernel, if it has been compiled."""
         launch = Launch(kernel, (*grid, 1, 1)[:3], arguments, options)
         loaded = None if interpreting() else compiler.find(launch, self.device)
         if loaded is None and self.compiles:
             loaded = compiler.load(launch, self.device)
         self.launches.append((launch, loaded))
+        return loaded
 
     @contextlib.contextmanager
     def all_or_nothing(self) -> Iterator[None]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..hopper.tiles import BackwardTile, BiasGradTile, ForwardTile
+from ..hopper.tiles import BiasGradTile, KeyTile, QueryTile, table
 from ..portable.tiles import Tile
 from .cases import Entry
 
@@ -49,33 +49,35 @@ def portable_tiles(entry: Entry) -> list[Tile]:
 
 
 def hopper_entries() -> Iterator[Entry]:
-    rows = {
-        "forward": (16, 32, 48, 64, 80, 128, 160, 256),
-        "forward short": (48, 64, 80, 128),
-        "forward pairs": (16, 32, 64),
-        "backward": (32, 48, 64, 80, 128),
-        "backward resident": (16, 32),
-        "backward pairs": (32, 64),
-        "backward pairs resident": (16, 32),
-        "bias_grad pairs": (32, 64),
-    }
-    return (Entry("hopper", row, dim) for row, dims in rows.items() for dim in dims)
+    return (Entry("hopper", row, int(dim)) for row, dims in table()["sm90"].items() for dim in dims)
+
+
+def _key_tiles(entry: Entry) -> list[KeyTile]:
+    if entry.dim > 80:
+        lags = (0, 1) if entry.kind == "backward" else (0,)
+        return [KeyTile(stages, 1, 0, 1, lag) for stages in (2, 3, 4) for lag in lags]
+    resident = (512 if entry.dim <= 32 else 256) if entry.has("resident") else 0
+    shapes = [(3, 1, 1, 0), (4, 1, 1, 0), (4, 1, 1, 1), (3, 1, 0, 1), (3, 2, 0, 1)]
+    return [KeyTile(*shape, resident=resident) for shape in shapes]
+
+
+def _query_tiles(entry: Entry) -> list[QueryTile]:
+    if entry.kind == "query_grad":
+        shapes = [(2, 64, 4, 2, 1), (2, 64, 4, 1, 1), (2, 64, 3, 1, 1), (2, 32, 4, 1, 1), (2, 32, 3, 1, 1)]
+    elif entry.dim > 128:
+        shapes = [(2, 64, 2, 1, 1), (2, 64, 3, 1, 1), (1, 64, 2, 1, 2)]
+    else:
+        shapes = [(2, 128, 3, 2, 1), (2, 128, 3, 1, 1), (3, 64, 4, 2, 1), (1, 64, 3, 2, 2)]
+        if entry.dim <= 64:
+            shapes += [(3, 128, 3, 2, 1), (1, 128, 2, 2, 2), (1, 64, 3, 2, 3)]
+        if entry.dim <= 32:
+            shapes += [(2, 64, 3, 2, 2), (1, 64, 3, 2, 4)]
+    return [QueryTile(*shape) for shape in shapes]
 
 
 def hopper_tiles(entry: Entry) -> list[Any]:
-    """None stands for the portable kernel, which takes the entry if it is faster."""
+    """None stands for the kernel that runs otherwise, which takes the entry if it is faster."""
     if entry.kind == "bias_grad":
         return [None, BiasGradTile(2), BiasGradTile(3), BiasGradTile(4)]
-    if entry.kind == "backward":
-        if entry.dim > 80:
-            return [None, BackwardTile(2, 0, 1), BackwardTile(2, 0, 0)]
-        options = [(3, 1, 0), (3, 1, 1), (3, 0, 1), (4, 1, 0)]
-        return [None, *(BackwardTile(*option, resident=512 * entry.has("resident")) for option in options)]
-    if entry.dim > 128:
-        return [None, ForwardTile(2, 64, 2, 1), ForwardTile(2, 128, 2, 1)]
-    shapes = [(2, 128, 2, 2, 1), (2, 128, 3, 1, 1), (3, 64, 4, 2, 1)]
-    if entry.dim <= 64:
-        shapes += [(1, 128, 2, 2, 2), (1, 64, 3, 2, 3)]
-    if entry.dim <= 48:
-        shapes += [(2, 64, 3, 2, 2), (1, 64, 3, 2, 4)]
-    return [None, *(ForwardTile(*shape) for shape in shapes)]
+    tiles = _key_tiles(entry) if entry.kind in ("backward", "key_grad") else _query_tiles(entry)
+    return [None, *tiles]

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 from ..arguments import ALIGNMENT, Variant, ceil_div, one_chunk
 from ..family import PACKING, Backward, Family, Pass
 from ..plan import Plan
-from ..portable import family as portable
+from ..portable.family import PORTABLE
+from ..portable.partial_sums import key_grad_parts
+from ..portable.pre_and_post import prepare
 from ..runtime.buffers import Buffer
 from .gradients import wide_key_grad, wide_query_grad
 from .scores import TILE, Region, WideTiling, wide_scores
@@ -57,13 +59,14 @@ def _backward(job: Backward, variants: Sequence[Variant]) -> None:
     """The variants take turns in one workspace."""
     elements = max(_cut(job.plan, variant).elements for variant in variants)
     workspace = job.plan.script.scratch.take((elements,), job.call.q.data.dtype)
-    for variant in variants:
-        portable.prepare(job.plan, variant, job.call, job.gradient, job.out)
-        _differentiate(job, variant, workspace)
+    with key_grad_parts(job, variants) as parts:
+        for variant in variants:
+            prepare(job, variant)
+            _differentiate(job, variant, workspace, (job.grads[0], *parts))
 
 
-def _differentiate(job: Backward, variant: Variant, workspace: Buffer) -> None:
-    plan, call, gradient, grads = job.plan, job.call, job.gradient, job.grads
+def _differentiate(job: Backward, variant: Variant, workspace: Buffer, grads: tuple[Buffer, ...]) -> None:
+    plan, call, gradient = job.plan, job.call, job.gradient
     heads, rows, columns, all_rows, all_columns, _ = _cut(plan, variant)
     for_scores, for_grads = (variant, _tiling(variant, 64)), (variant, _tiling(variant, 128))
     qk_slices, v_slices = ceil_div(plan.qk_dim, 128), ceil_div(plan.v_dim, 128)
@@ -89,7 +92,7 @@ def _differentiate(job: Backward, variant: Variant, workspace: Buffer) -> None:
 WIDE = Family(
     name="wide",
     platform="portable",
-    accepts=portable.PORTABLE.accepts - PACKING,
+    accepts=PORTABLE.accepts - PACKING - {"sparse_mask"},
     passes={"backward": _backward},
     refusal=_refusal,
 )

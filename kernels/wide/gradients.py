@@ -7,7 +7,8 @@ from ..arguments import Call, View, read_size
 from ..parts.centre import key_centre
 from ..parts.rows import lse_offset
 from ..parts.scales import Gradient, gradient_scales, scale_of
-from ..parts.sequences import SeqInfo, visible, visit_start, walk
+from ..parts.sequences import SeqInfo, visible
+from ..parts.walk import visit_start, walk
 from ..portable.blocks import accumulate_parts, chunk_channels, load_block, store_result, zero_accumulator
 from .scores import TILE, Region, region_seq, scores_at
 
@@ -29,7 +30,7 @@ def _multiply(
     """P (`PLANE` 0) or dS (1), transposed if `OF_KEYS`, times `operand`. Also the sum of each of its rows."""
     masked: tl.constexpr = V.query_mask if OF_KEYS else V.key_mask
     own = start + tl.arange(0, TILE)
-    route = walk(seq, start, TILE, T.step, OF_KEYS, V)
+    route = walk(call, seq, start, TILE, T.step, OF_KEYS, V)
     total = zero_accumulator(TILE, CHANNELS)
     row_sums = tl.zeros([TILE, 16], tl.float32)
     ones = tl.full([T.step, 16], 1.0, tl.float32).to(region.workspace.dtype.element_ty)

@@ -10,7 +10,8 @@ from ..parts.dropout import drop, dropout_state
 from ..parts.rows import clear_rows, load_softmax, row_offset
 from ..parts.scales import Gradient, gradient_scales, product_scale
 from ..parts.scores import hide, load_bias, log2_scale, to_logits, weigh
-from ..parts.sequences import SeqInfo, read_sizes, runs_here, seq_info, visible, walk
+from ..parts.sequences import SeqInfo, read_sizes, runs_here, seq_info, visible
+from ..parts.walk import walk
 from ..portable.blocks import load_block
 
 TILE = tl.constexpr(128)
@@ -116,7 +117,7 @@ def wide_scores(call: Call, gradient: Gradient, region: Region, V: tl.constexpr,
     seq, wanted = region_seq(call, region, V)
     key_tile = read_size(region.first_column) + tl.program_id(0)
     query_start = (read_size(region.first_row) + tl.program_id(1)) * TILE
-    route = walk(seq, query_start, TILE, TILE, False, V)
+    route = walk(call, seq, query_start, TILE, TILE, False, V)
     if wanted:
         if (route.count > 0) & (key_tile >= route.first) & (key_tile < route.first + route.count + route.skip):
             _fill_tile(call, gradient, region, seq, query_start, key_tile * TILE, V, T)

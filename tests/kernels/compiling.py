@@ -59,6 +59,7 @@ def run_passes(dim, arithmetic="native", *, batch=(2,), lengths=(512, 512), tens
     offered = {
         "bias": pairs,
         "mask": pairs > 0,
+        "sparse_mask": torch.zeros(*(1,) * len(batch), 1, 1, 2048, dtype=torch.int32),
         "query_mask": torch.ones(*batch, lengths[0]),
         "key_mask": torch.ones(*batch, lengths[1]),
         "alibi_slopes": torch.ones(1, 2),

@@ -5,6 +5,7 @@ import pytest
 pytest.importorskip("triton")
 
 from fa_modules.kernels.hardware import SHARED_MEMORY
+from fa_modules.kernels.hopper.miscompile import overwrites_keys
 from tests.kernels.uninterpreted import both_tritons, uninterpreted
 
 PADDING = ["query_mask", "key_mask"]
@@ -12,7 +13,7 @@ PACKED = ["cu_seqlens_q", "cu_seqlens_k"]
 EVERY_OPTION = {
     "dim": 16,
     "arithmetic": "auto",
-    "tensors": [*PADDING, "bias", "mask", "alibi_slopes", "seed"],
+    "tensors": [*PADDING, "bias", "mask", "sparse_mask", "alibi_slopes", "seed"],
     "tangent": True,
     **{"window_left": 9, "softcap": 3.0, "dropout_p": 0.1, "return_lse": True},
 }
@@ -20,8 +21,13 @@ HOPPER_CALLS = {
     "pair-bias": {"dim": 32, "batch": [66], "tensors": [*PADDING, "bias"]},
     "packed-dropout": {"dim": 72, "batch": [], "tensors": [*PACKED, "seed"], "dropout_p": 0.1},
     "causal": {"dim": 128, "window_right": 0},
+    "sparse-96": {"dim": 96, "tensors": ["sparse_mask"]},
     "short-keys": {"dim": 40, "lengths": [512, 77], "tensors": ["key_mask"]},
     "borrowed-sums": {"dim": 56, "lengths": [1024, 200]},
+}
+TWO_PASS_CALLS = {
+    "lse": {"dim": 64, "return_lse": True, "tensors": [*PADDING, "bias"]},
+    "wide-dropout": {"dim": 160, "tensors": ["seed"], "dropout_p": 0.1},
 }
 
 
@@ -54,6 +60,20 @@ class TestBothTritons:
         assert "hopper_backward" in kernels
         assert "hopper_forward" in kernels or "lengths" in call
         assert ("hopper_bias_grad" in kernels) == ("bias" in call.get("tensors", ()))
+
+    @pytest.mark.parametrize("call", TWO_PASS_CALLS.values(), ids=TWO_PASS_CALLS)
+    def test_two_pass_backward_compiles(self, oldest, call):
+        assert {"hopper_query_grad", "hopper_key_grad"} <= set(
+            uninterpreted("compiling.kernels_of", 90, oldest=oldest, **call)
+        )
+
+
+def test_keys_that_share_registers_with_weights_are_noticed():
+    scores = "HGMMA.64x64x16.F32.BF16 R56, R180, gdesc[UR8], RZ, !UPT;"
+    values = "HGMMA.64x64x16.F32.BF16 R120, R{}, gdesc[UR16].tnspB, R120;"
+    assert overwrites_keys(scores + values.format(180))
+    assert not overwrites_keys(scores + values.format(184))
+    assert not overwrites_keys(scores + "USETMAXREG.TRY_ALLOC.CTAPOOL UP0, 0xf0;" + values.format(180))
 
 
 def test_new_lengths_compile_nothing():

@@ -122,7 +122,7 @@ def test_few_packed_keys(rig):
 @only("bfloat_inputs", "auto", families=HOPPER)
 @pytest.mark.xdist_group("padded")
 @pytest.mark.parametrize("heads", [1, 8])
-def test_long_padded_samples_get_a_program_for_each_item(rig, heads):
+def test_long_padded_samples_are_dealt_out_as_programs_become_free(rig, heads):
     _repeat(rig, *_inputs(rig, (5,), 4100, 4100, heads, dim=64))
 
 
@@ -152,3 +152,34 @@ def test_pair_bias_with_every_option(rig):
 def test_pair_bias_at_head_dim_8(rig):
     qkv, options = _inputs(rig, (66,), 256, 256, heads=8, dim=8)
     _repeat(rig, qkv, options | {"bias": rig.randn(1, 8, 256, 256).requires_grad_()})
+
+
+@only("bfloat_inputs", "auto", families=HOPPER)
+@pytest.mark.parametrize("dim", [pytest.param(x, marks=pytest.mark.xdist_group(f"two_{x}")) for x in (40, 64, 72, 128)])
+def test_deterministic_backward_takes_two_passes(rig, dim):
+    qkv, options = _inputs(rig, (5,), 1100, 900, heads=4, dim=dim)
+    options |= {"query_mask": rig.pattern(1100, "1", "0111", "1101", "1", "1"), "deterministic": True}
+    assert fa_modules.explain(*qkv, **rig.settings, **options).backward == "hopper"
+    _repeat(rig, qkv, options)
+
+
+@only("bfloat_inputs", families=HOPPER)
+@pytest.mark.parametrize(
+    ("dim", "options"),
+    [(64, {}), (96, {"causal": True}), (128, {"dropout_p": 0.1}), (128, {"deterministic": True}), (256, {})],
+    ids=["64", "96-causal", "128-dropout", "128-deterministic", "256"],
+)
+def test_a_program_sums_over_a_group_of_heads(rig, dim, options):
+    _repeat(rig, rig.qkv(1000, batch=(8,), heads=12, kv_heads=4, dim=dim), options)
+
+
+@only("half_inputs", "bfloat_inputs", families=HOPPER)
+@pytest.mark.parametrize(("length", "dim"), [(197, 64), (256, 40), (256, 72)])
+def test_many_short_sequences_without_padding(rig, length, dim):
+    _repeat(rig, [rig.randn(33, length, 8, dim) for _ in "qkv"], {})
+
+
+@only("bfloat_inputs", "auto", families=HOPPER)
+@pytest.mark.parametrize("dim", [40, 64])
+def test_long_sequences_take_three_warpgroups(rig, dim):
+    _repeat(rig, [rig.randn(1, 2100, 16, dim) for _ in "qkv"], {})

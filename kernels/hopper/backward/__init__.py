@@ -1,6 +1,11 @@
-"""dq, dk and dv in one pass over the scores.
+"""The backward kernels in which a program owns a tile of keys, and walks over the queries 64 at a time.
 
-A program owns 128 keys and walks over the queries, 64 at a time. `load` is its loading warp. `key_grad` runs on two
-warpgroups, each with 64 keys and at its own pace, so that one's exponentials overlap the other's matmuls. They hand
-dS to a third, `query_grad`. A wide head leaves no registers for a third, so there each of the two makes half of dq.
+`query_stream` is their loading warp. `key_grad` runs on two warpgroups, each with 64 keys and at its own pace, so that
+one's exponentials overlap the other's matmuls.
+
+In the one-pass kernel they hand dS to a third warpgroup, which adds it to dq (`dq_sums`). A head of over 80 channels
+leaves no registers for a third, so there each of the two makes a share of dq.
+
+The other kernel leaves dq to `hopper/query_grad.py`. That takes 7 matmuls for 5, but is deterministic, and has room
+for heads of up to 256 channels (`wide_head`).
 """

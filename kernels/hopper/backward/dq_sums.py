@@ -1,0 +1,246 @@
+"""From dS to dq, in the one-pass kernel.
+
+dq is summed in shared memory where all of a head's queries fit there ("resident"), which is exact to the bit and needs
+no buffer. Where one tile holds all keys there is nothing to sum. Otherwise TMA adds each step's dq to global memory.
+"""
+
+from typing import NamedTuple
+
+from ...arguments import Call
+from ...parts.head_stats import HeadStats, centre_at
+from ...parts.scales import gradient_scales, scale_of
+from ...parts.sequences import SeqInfo, visible_in_tile
+from ...parts.walk import visit_start
+from .. import tiles
+from ..blocks import new_stages, new_tiles, zero_accumulator, zeros
+from ..dialect import barrier, fence_async_shared, gl, gluon, tma_add, tma_store_wait, warpgroup_mma, warpgroup_mma_wait
+from ..layouts import copy_layout, product_layout, resident_layout
+from ..results import store_result
+from ..ring import Ring, new_ring, receive, release
+from ..tile_queue import Tile, has_tile, take_tile
+from .query_stream import ROWS, Buffers, group_members, member_seq, opaque_zero
+
+KEYS = gl.constexpr(tiles.KEY_TILE)
+_SCORE_STAGES = gl.constexpr(2)
+
+
+class DqSums(NamedTuple):
+    grad_scores: gl.shared_memory_descriptor  # [stage, key, query]
+    ring: Ring
+    centred_k: gl.tuple
+    stats: HeadStats
+    on_chip: gl.tuple  # the resident sums, or one step's dq on its way to global memory
+    targets: gl.tuple  # descriptors of the sums in global memory
+    result: gl.tensor  # dq itself, where there are none
+
+
+@gluon.jit
+def _resident_chunk(WIDTH: gl.constexpr, T: gl.constexpr) -> gl.tensor:
+    return gl.allocate_shared_memory(gl.float32, [T.resident // ROWS, ROWS, WIDTH], resident_layout(WIDTH))
+
+
+@gluon.jit
+def new_sums(DTYPE: gl.constexpr, stats: HeadStats, targets: gl.tuple, result: gl.tensor, T: gl.constexpr) -> DqSums:
+    centred_k = new_stages(DTYPE, 1, KEYS, T.sums.chunks)
+    if T.resident:
+        on_chip = ()
+        for index in gl.static_range(len(T.sums.chunks.widths)):
+            on_chip += (_resident_chunk(T.sums.chunks.widths[index], T),)
+    else:
+        on_chip = centred_k if T.sole_tile else new_stages(gl.float32, 1, ROWS, T.sums.chunks)
+    ring = new_ring(_SCORE_STAGES, 2 if T.shares_dq else 1, 2)
+    return DqSums(new_tiles(DTYPE, _SCORE_STAGES, KEYS, ROWS), ring, centred_k, stats, on_chip, targets, result)
+
+
+@gluon.jit
+def _centre_channels(
+    call: Call, tile: Tile, buffers: Buffers, stage: gl.tensor, dq: DqSums, COPY: gl.constexpr, V: gl.constexpr
+) -> None:
+    width: gl.constexpr = COPY.width
+    rows: gl.constexpr = min(ROWS, 2048 // width)  # at a time, to spare registers
+    layout: gl.constexpr = copy_layout(width)
+    target = dq.centred_k[COPY.target].index(0).slice(COPY.target_offset, width, dim=1)
+    if not V.scaled:
+        centres = centre_at(dq.stats, tile.seq, V) + V.qk.starts[COPY.source] + COPY.source_offset
+        centre = gl.load(centres + gl.arange(0, width, gl.SliceLayout(0, layout)))
+    for first in gl.static_range(0, KEYS, rows):
+        source = buffers.k[COPY.source].index(stage * (KEYS // ROWS) + first // ROWS)
+        keys = source.slice(COPY.source_offset, width, dim=1).slice(first % ROWS, rows).load(layout)
+        if not V.scaled:
+            keys = (keys.to(gl.float32) - centre[None, :]).to(keys.dtype)
+        steps = gl.arange(0, rows, gl.SliceLayout(1, layout))
+        seen = visible_in_tile(call.keys, tile.seq.keys, tile.start + first, steps, V.key_mask)
+        target.slice(first, rows).store(gl.where(seen[:, None], keys, gl.zeros_like(keys)))
+
+
+@gluon.jit
+def centre_keys(
+    call: Call,
+    tile: Tile,
+    buffers: Buffers,
+    stage: gl.tensor,
+    dq: DqSums,
+    SHARE: gl.constexpr,
+    V: gl.constexpr,
+    T: gl.constexpr,
+) -> None:
+    """Copy k without its hidden keys, and without its centre, which a rounded dS would let into dq."""
+    for index in gl.static_range(len(T.copies)):
+        if T.copies[index].target == SHARE or not T.shares_dq:
+            _centre_channels(call, tile, buffers, stage, dq, T.copies[index], V)
+    fence_async_shared()
+    barrier()
+
+
+@gluon.jit
+def _start_chunk(dq: DqSums, stage: gl.tensor, zero: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+    """A chunk of 64 channels is made transposed: stored that way, it meets no bank conflicts."""
+    grad_scores, keys = dq.grad_scores.index(stage), dq.centred_k[INDEX].index(zero)
+    total = zeros(ROWS, keys.shape[1])
+    if keys.shape[1] == ROWS:
+        pending = warpgroup_mma(keys.permute((1, 0)), grad_scores, total, use_acc=False, is_async=True)
+    else:
+        pending = warpgroup_mma(grad_scores.permute((1, 0)), keys, total, use_acc=False, is_async=True)
+    return pending
+
+
+@gluon.jit
+def _await_last_send() -> None:
+    tma_store_wait(0)
+    barrier()
+
+
+@gluon.jit
+def _stage_chunk(chunk: gl.tensor, target: gl.tensor, seq: SeqInfo, start: gl.tensor, V: gl.constexpr) -> None:
+    if chunk.shape[1] == ROWS:
+        chunk = chunk.permute((1, 0))
+    if V.packed:  # rows past the end are the next segment's, and 0 times an infinite key is NaN
+        rows = start + gl.arange(0, ROWS, gl.SliceLayout(1, chunk.type.layout))
+        chunk = gl.where(rows[:, None] < seq.queries.length, chunk, 0.0)
+    target.index(0).store(chunk)
+
+
+@gluon.jit
+def _send(dq: DqSums, seq: SeqInfo, start: gl.tensor, FIRST: gl.constexpr, STOP: gl.constexpr, T: gl.constexpr) -> None:
+    """Add the staged chunks [FIRST, STOP) to global memory."""
+    fence_async_shared()
+    barrier()
+    for index in gl.static_range(FIRST, STOP):
+        corner = [seq.batch, seq.head, seq.queries.origin + start, T.sums.offsets[index]]
+        tma_add(dq.targets[index], corner, dq.on_chip[index].index(0))
+
+
+@gluon.jit
+def start_share(dq: DqSums, count: gl.tensor, exists: gl.tensor, SHARE: gl.constexpr) -> gl.tensor:
+    """Begin a key warpgroup's chunk of dq. Unless the step `exists`, the result is rubbish."""
+    zero = opaque_zero(count + 1)
+    return _start_chunk(dq, receive(dq.ring, count, exists) + zero, zero, SHARE)
+
+
+@gluon.jit
+def send_share(
+    share: gl.tensor,
+    dq: DqSums,
+    seq: SeqInfo,
+    start: gl.tensor,
+    count: gl.tensor,
+    SHARE: gl.constexpr,
+    V: gl.constexpr,
+    T: gl.constexpr,
+) -> None:
+    release(dq.ring, count)
+    _await_last_send()
+    _stage_chunk(share, dq.on_chip[SHARE], seq, start, V)
+    _send(dq, seq, start, SHARE, SHARE + 1, T)
+
+
+@gluon.jit
+def _send_step(dq: DqSums, seq: SeqInfo, start: gl.tensor, count: gl.tensor, V: gl.constexpr, T: gl.constexpr) -> None:
+    stage = receive(dq.ring, count)
+    for index in gl.static_range(len(dq.centred_k)):
+        pending = _start_chunk(dq, stage, opaque_zero(count), index)
+        if index == 0:
+            _await_last_send()
+        _stage_chunk(warpgroup_mma_wait(0, deps=[pending]), dq.on_chip[index], seq, start, V)
+    release(dq.ring, count)
+    _send(dq, seq, start, 0, len(dq.centred_k), T)
+
+
+@gluon.jit
+def _add_step(dq: DqSums, start: gl.tensor, count: gl.tensor) -> None:
+    grad_scores = dq.grad_scores.index(receive(dq.ring, count)).permute((1, 0))
+    for index in gl.static_range(len(dq.centred_k)):
+        sums, keys = dq.on_chip[index].index(start // ROWS), dq.centred_k[index].index(opaque_zero(count))
+        sums.store(warpgroup_mma(grad_scores, keys, sums.load(product_layout(keys.shape[1]))))
+    release(dq.ring, count)
+
+
+@gluon.jit
+def _write_step(
+    dq: DqSums, seq: SeqInfo, start: gl.tensor, count: gl.tensor, scales: gl.tuple, V: gl.constexpr
+) -> None:
+    grad_scores = dq.grad_scores.index(receive(dq.ring, count)).permute((1, 0))
+    chunks = ()
+    for index in gl.static_range(len(V.qk.widths)):
+        keys, total = dq.centred_k[index].index(opaque_zero(count)), zeros(ROWS, V.qk.widths[index])
+        chunks += (warpgroup_mma(grad_scores, keys, total, use_acc=False) * scales[0] * scales[1],)
+    release(dq.ring, count)
+    store_result(dq.result, seq, start, chunks, V.qk, False)
+
+
+@gluon.jit
+def _clear_sums(dq: DqSums, place: gl.tensor, V: gl.constexpr) -> None:
+    cleared = zero_accumulator(ROWS, V.qk)
+    for index in gl.static_range(len(cleared)):
+        dq.on_chip[index].index(place).store(cleared[index])
+
+
+@gluon.jit
+def _write_sums(dq: DqSums, seq: SeqInfo, scales: gl.tuple, V: gl.constexpr) -> None:
+    for place in range(gl.cdiv(seq.queries.length, ROWS)):
+        chunks = ()
+        for index in gl.static_range(len(V.qk.widths)):
+            sums = dq.on_chip[index].index(place).load(product_layout(V.qk.widths[index]))
+            chunks += (sums * scales[0] * scales[1],)
+        _clear_sums(dq, place, V)
+        store_result(dq.result, seq, place * ROWS, chunks, V.qk, False)
+
+
+@gluon.jit
+def sum_query_grad(shared: gl.tuple, V: gl.constexpr, T: gl.constexpr) -> None:
+    """The third warpgroup."""
+    call, gradient, _, buffers, dq = shared
+    if T.resident:
+        for place in range(T.resident // ROWS):
+            _clear_sums(dq, place, V)
+    taken, key_count, count, tiles_summed = 0, 0, 0, 0
+    while has_tile(buffers.queue, taken):
+        tile = take_tile(call, buffers.queue, taken, KEYS, ROWS, True, V)
+        seq = tile.seq
+        scales = (scale_of(call.k, seq, True, V) * call.softmax_scale, gradient_scales(call, gradient, seq, V).logits)
+        if tile.first < tile.last:
+            centre_keys(call, tile, buffers, receive(buffers.key_ring, key_count), dq, 0, V, T)
+            release(buffers.key_ring, key_count)
+            key_count += 1
+        for member in range(group_members(seq, T)):
+            for step in range(tile.first, tile.last):
+                start = visit_start(tile.route, step, ROWS, V.query_mask)
+                if T.sole_tile:
+                    _write_step(dq, seq, start, count, scales, V)
+                elif T.resident:
+                    _add_step(dq, start, count)
+                else:
+                    _send_step(dq, member_seq(seq, member), start, count, V, T)
+                count += 1
+        if T.sole_tile:
+            unseen = gl.where((tile.route.count == 0) & (tile.split == 0), seq.queries.length, 0)
+            for unseen_start in range(0, unseen, ROWS):
+                nothing = [chunk * scales[1] for chunk in zero_accumulator(ROWS, V.qk)]  # NaN if the mask is wrong
+                store_result(dq.result, seq, unseen_start, nothing, V.qk, False)
+        if T.resident:  # a program takes all tiles of a head in a row
+            tiles_summed += 1
+            if tiles_summed * KEYS >= seq.keys.length:
+                _write_sums(dq, seq, scales, V)
+                tiles_summed = 0
+        taken += 1
+    tma_store_wait(0)

@@ -1,0 +1,67 @@
+"""TMA descriptors of a call's tensors, in the order in which the kernels take them."""
+
+import functools
+from typing import Any
+
+from ..arguments import ALIGNMENT, Call, Channels, Variant, View
+from ..family import Backward
+from ..plan import Plan
+from ..portable.pre_and_post import SumLayout
+from ..runtime.buffers import Buffer
+from .dialect import TensorDescriptor
+from .layouts import shared_layout, vector_layout
+from .tiles import ROWS
+
+
+@functools.cache
+def _layout(rank: int, width: int, itemsize: int) -> Any:
+    return vector_layout() if rank == 1 else shared_layout(width, itemsize * 8, rank)
+
+
+def _descriptor(data: Buffer, sizes: tuple[int, ...], strides: tuple[int, ...], block: tuple[int, ...]) -> Any:
+    """`strides` are in bytes, and leave out the last dimension's."""
+    shape = [size if stride else 1 for size, stride in zip(sizes, strides, strict=False)] + [sizes[-1]]
+    elements = [(stride or ALIGNMENT) // data.itemsize for stride in strides] + [1]
+    block_shape = [1] * (len(sizes) - len(block)) + list(block)
+    return TensorDescriptor(data, shape, elements, block_shape, _layout(len(sizes), block[-1], data.itemsize))
+
+
+def _tokens(plan: Plan, view: View, rows: int, head: Channels, of_keys: bool) -> list[Any]:
+    """Always two: one for each chunk of channels, and None where there is only one chunk."""
+    heads, length = (plan.kv_heads, plan.k_len) if of_keys else (plan.heads, plan.q_len)
+    sizes = (plan.batches // plan.inner, plan.inner, heads, length, head.dim)
+    return [*(_descriptor(view.data, sizes, view.strides[:4], (rows, width)) for width in head.widths), None][:2]
+
+
+def operands(plan: Plan, variant: Variant, call: Call, queries: int, keys: int) -> list[Any]:
+    """q, k and v, in blocks of so many tokens."""
+    q = _tokens(plan, call.q, queries, variant.qk, False)
+    return q + _tokens(plan, call.k, keys, variant.qk, True) + _tokens(plan, call.v, keys, variant.v, True)
+
+
+def backward_operands(job: Backward, variant: Variant, queries: int, keys: int) -> list[Any]:
+    """q, k, v and dO."""
+    grad_out = _tokens(job.plan, job.gradient.out, queries, variant.v, False)
+    return operands(job.plan, variant, job.call, queries, keys) + grad_out
+
+
+def bias(plan: Plan, call: Call, keys: int) -> Any:
+    if call.bias is None:
+        return None
+    sizes = (plan.batches // plan.inner, plan.inner, plan.heads, plan.q_len, plan.k_len)
+    return _descriptor(call.bias.data, sizes, call.bias.strides[:4], (ROWS, keys))
+
+
+def vectors(job: Backward, count: int) -> list[Any]:
+    """The softmax statistics and the deltas."""
+    return [_descriptor(rows, (rows.shape[0],), (), (count,)) for rows in (job.call.softmax, job.gradient.delta)]
+
+
+def sums(plan: Plan, layout: SumLayout, buffers: tuple[Buffer, ...]) -> list[Any]:
+    """dq's accumulator; two, as for tokens."""
+    descriptors = []
+    for buffer, width in zip(buffers, layout.chunks.widths, strict=True):
+        row = buffer.shape[-1]
+        strides = (4 * plan.q_len * plan.heads * row, 4 * row, 4 * plan.heads * row)
+        descriptors.append(_descriptor(buffer, (plan.batches, plan.heads, plan.q_len, row), strides, (ROWS, width)))
+    return [*descriptors, None][:2]

@@ -1,0 +1,38 @@
+"""Steps that Gluon has no words for, as inline PTX."""
+
+from .dialect import gl, gluon
+
+
+@gluon.constexpr_function
+def _subtraction(count: int) -> str:
+    """The operands are `count` results, as many elements, and then each element's row value."""
+    first_row, second_row = 2 * count, 2 * count + 2  # a thread's elements 0 and 2 lie in its two rows
+    steps = "".join(f"sub.f32 ${index}, ${index}, ${2 * count + index};" for index in range(count))
+    test = f"setp.eq.f32 idle, ${first_row}, 0.0; setp.eq.and.f32 idle, ${second_row}, 0.0, idle;"
+    return f"{{ .reg .pred idle; {test} @idle bra DONE; {steps} DONE: }}"
+
+
+@gluon.constexpr_function
+def _in_place(count: int) -> str:
+    return ",".join(["=&f"] * count + [str(index) for index in range(count)] + ["f"] * count)
+
+
+@gluon.jit
+def subtract_unless_zero(product: gl.tensor, by_row: gl.tensor) -> gl.tensor:
+    """`product - by_row` for a matmul's result. A thread whose rows have 0 jumps over it; Gluon's `if` is for all."""
+    count: gl.constexpr = product.shape[1] // 2  # of a thread's elements
+    return gl.inline_asm_elementwise(_subtraction(count), _in_place(count), [product, by_row], gl.float32, True, count)
+
+
+@gluon.jit
+def third_bytes(bits: gl.tensor) -> gl.tensor:
+    """`(bits >> 8).to(int8)`, in three byte permutations for four elements."""
+    steps: gl.constexpr = "prmt.b32 a, $1, $2, 0x51; prmt.b32 b, $3, $4, 0x51; prmt.b32 $0, a, b, 0x5410;"
+    return gl.inline_asm_elementwise("{ .reg .b32 a, b; " + steps + " }", "=r,r,r,r,r", [bits], gl.int8, True, 4)
+
+
+@gluon.jit
+def prefetch(pointers: gl.tensor) -> None:
+    """Start to bring these lines into the L2 cache."""
+    addresses = pointers.to(gl.int64, bitcast=True)
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], gl.int32, False, 1)
