@@ -9,6 +9,8 @@ import functools
 import re
 from typing import Any
 
+from ..runtime.compiler import dump
+
 _REGISTER_OPERAND = re.compile(r"HGMMA\S* R\d+, (R\d+), gdesc\[\w+\](\.tnspB)?")
 
 
@@ -28,5 +30,5 @@ def overwrites_keys(sass: str) -> bool:
 
 @functools.cache
 def check_key_registers(compiled: Any) -> None:
-    if overwrites_keys(compiled.asm["sass"]):
+    if overwrites_keys(dump(compiled, "-sass")):
         raise Miscompiled("ptxas gave k and v registers that the loop overwrites")

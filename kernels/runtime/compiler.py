@@ -3,6 +3,8 @@
 import contextlib
 import logging
 import os
+import subprocess
+import tempfile
 import warnings
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -97,3 +99,12 @@ def load_side_by_side(launches: Iterable[Launch], device: torch.device) -> None:
             logging.getLogger("fa_modules").warning(
                 "fa_modules is compiling %s. Triton keeps them on disk for later runs.", names
             )
+
+
+def dump(compiled: Any, option: str) -> str:
+    """What cuobjdump, which comes with Triton, says of a compiled kernel."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, option, cubin.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout

@@ -2,8 +2,6 @@
 
 import contextlib
 import re
-import subprocess
-import tempfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -60,9 +58,6 @@ def compiling_for(capability: int, only: str = "") -> Iterator[list[Any]]:
 
 
 def resources(compiled: Any) -> Resources:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(compiled.asm["cubin"])
-        cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    usage = compiler.dump(compiled, "-res-usage")
     figures = {name: int(figure) for name, figure in re.findall(r"(REG|STACK):(\d+)", usage)}
     return Resources(compiled.name, compiled.metadata.shared, figures["REG"], figures["STACK"])
