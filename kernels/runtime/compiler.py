@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple, cast
 
 import torch
+import triton
 from triton.runtime.errors import OutOfResources
 
 from ..arguments import ALIGNMENT
