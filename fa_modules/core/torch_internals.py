@@ -4,9 +4,10 @@ Each private name is looked up once, by `private`, with a slower public way to d
 """
 
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -59,6 +60,7 @@ _AS_STOCK = "hand-written attention runs as stock"
 without_subclass_overrides = private("_C.DisableTorchFunctionSubclass", None, _AS_STOCK)
 tensor_without_storage = private("Tensor._make_wrapper_subclass", None, _AS_STOCK)
 _saved_tensors_hooks = private("_C._autograd._top_saved_tensors_default_hooks", None, _AS_STOCK)
+_compile_id = private("_guards.CompileContext.current_compile_id", lambda: None, _AS_STOCK)
 LACKED_BY_HANDWRITTEN = [name for name, consequence in MISSING.items() if consequence == _AS_STOCK]
 _ALLOW_SIDE_EFFECTS = "_disable_side_effect_safety_checks_for_current_subtracer"  # the compiler is imported later
 
@@ -182,6 +184,24 @@ def run_while_compiling(function: F) -> F:
     """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@run_while_compiling
+def graph_being_traced() -> str:
+    """A name that changes at each graph break."""
+    return str(_compile_id())
+
+
+def never_compiled(function: F) -> F:
+    """`torch.compiler.disable`, without its import of the compiler."""
+    disabled: list[Callable[..., Any]] = []
+
+    def call(*args: Any) -> Any:
+        if not disabled and "torch._dynamo" in sys.modules:
+            disabled.append(torch.compiler.disable(function))
+        return disabled[0](*args) if disabled else function(*args)
+
+    return cast(F, call)
 
 
 def saved_tensors_pack_hook() -> Callable[..., Any] | None:

@@ -75,21 +75,22 @@ class Redirect(TorchFunctionMode):
             pass
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.traced is not None:
+        if self.traced is not None or is_compiling():  # an eager layer may call a compiled function
             return with_side_effects(self._trace, func, args, kwargs or {})
         if func in _INTERCEPTED:
             return self._intercept(func, args, kwargs or {})
         return func(*args, **kwargs) if kwargs else func(*args)  # nearly every operation of the layer: keep it short
 
     def _trace(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        assert self.traced is not None
         if func is builtin_sdpa:
             return self._fused_attention(args, kwargs)
         if func is _UNFLATTEN:  # inside a mode, the compiler can't trace this method
             func = torch.unflatten
+        if self.traced is None:
+            return func(*args, **kwargs)
         name = name_of(func)
         if name.endswith("activation_checkpoint"):  # the compiler would trace its function without this mode
-            self.traced.end_all("a checkpoint")
+            self.traced.open = []
             twin = self._twin()
             result = func(lambda *inputs, **named: twin.run(args[0], *inputs, **named), *args[1:], **kwargs)
             self.was_used = self.was_used or twin.was_used

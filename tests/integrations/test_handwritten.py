@@ -60,19 +60,42 @@ def test_a_near_miss_runs_as_before_and_is_reported(mix, device, calls):
     assert not calls and len(usage.missed) == 1 and NEAR_MISSES[mix] in usage.missed[0].reason
 
 
-@pytest.mark.parametrize("mix", [*ATTENTION, *NEAR_MISSES])
-def test_compiled(mix, device):
-    graphs = []
+@pytest.mark.parametrize(
+    "mix",
+    [layers.heads_in_the_batch, layers.softmax_in_fp32, layers.changed_through_a_view, layers.changed_through_data],
+)
+def test_compiled(mix, device, kernel_calls):
+    check_swap(*build(mix, device), "flash", compile_whole)
+    assert kernel_calls.backward == (mix in ATTENTION)
 
-    def keep_graph(graph, inputs):
-        graphs.append(graph.code)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    def prepare(model):
-        model.compile(fullgraph=mix in ATTENTION, backend=keep_graph)
+def test_a_graph_break_between_the_products(device):
+    def mix(layer, q, k, v):
+        scores = q @ k.mT * SCALE
+        torch._dynamo.graph_break()
+        return (scores + layer.bias).softmax(-1) @ v
 
-    check_swap(*build(mix, device), "flash", prepare)
-    assert any("fa_modules" in code for code in graphs) == (mix in ATTENTION)
+    check_swap(*build(mix, device), prepare=lambda model: model.compile(backend="eager"))
+
+
+def test_scores_that_enter_a_compiled_function(device):
+    softmax = torch.compile(lambda scores: scores.softmax(-1), backend="eager")
+    check_swap(*build(lambda layer, q, k, v: softmax(q @ k.mT * SCALE) @ v, device))
+
+
+def test_ddp_finds_the_parameters_behind_an_unused_map(tmp_path, calls):
+    stock, (q, k, v) = WithMap(), torch.randn(3, 2, 5, 8)
+    model = copy.deepcopy(stock)
+    swap_attention(model)
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        parallel = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+        for module in (stock, stock, parallel, parallel):
+            module(q, k, v)[0].square().sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close(model.scale.grad, stock.scale.grad)
+    assert len(calls) == 2
 
 
 @pytest.mark.parametrize("mix", ATTENTION)

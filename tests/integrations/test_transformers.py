@@ -87,8 +87,8 @@ def test_a_model_written_for_eager_attention_keeps_its_additive_mask(device):
         return model(ids, keep, decoder_input_ids=ids)[0]
 
     expected = results(model, run)
-    with pytest.warns(UserWarning, match="left 2 of 6"):  # the encoder's, which add the mask to their scores
-        swap_attention(model, backend="reference")
+    report = swap_attention(model, backend="reference")
+    assert sum(not layer.certain for layer in report.swapped) == 2  # the encoder's, which add the mask to their scores
     assert_same(results(model, run), expected, 1e-4)
 
 

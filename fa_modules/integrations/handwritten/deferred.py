@@ -17,6 +17,7 @@ from fa_modules.core.torch_internals import (
     above_autograd,
     autocast_dtype,
     direct_apply,
+    never_compiled,
     saved_tensors_pack_hook,
     tensor_without_storage,
     without_subclass_overrides,
@@ -164,28 +165,14 @@ class Deferred(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = name_of(func), kwargs or {}
-        if name in PROPERTIES:
-            with without_subclass_overrides():
-                return func(*args, **kwargs)
-        if name in FACTORIES or (name in FOLLOWERS and not isinstance(args[0], Deferred)):
-            args, kwargs = substituted(args, kwargs, _stand_in)
-            return func(*args, **kwargs)
-        found = deferred_in(args, kwargs)
-        if found:
-            x = max(found, key=lambda x: x.chain.has_softmax)
-            if x.chain.calls and (result := x._follow(func, name, args, kwargs)) is not None:
-                return result
-        return _call_on_values(func, name, args, kwargs, found)
+        return _call(func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """For callers below Python, such as TorchScript. Autograd has seen the call already, and `_Link` serves it."""
-        name = func.overloadpacket.__name__
-        args, kwargs = substituted(args, kwargs or {}, lambda x: x.value(name, True) if isinstance(x, cls) else x)
-        return func(*args, **kwargs)
+        return _call_operator(func, args, kwargs or {})
 
-    def _follow(self, func: Any, name: str, args: Any, kwargs: Any) -> Tensor | None:
+    def follow(self, func: Any, name: str, args: Any, kwargs: Any) -> Tensor | None:
         """The result of a call that continues or finishes this tensor's chain."""
         chain = self.chain
         if chain.saving_hook is not saved_tensors_pack_hook() or self._was_adopted():
@@ -250,6 +237,30 @@ def deferred_in(args: Any, kwargs: dict[str, Any]) -> list[Deferred]:
 
 def with_values(args: Any, kwargs: dict[str, Any], name: str) -> tuple[Any, dict[str, Any]]:
     return substituted(args, kwargs, lambda x: x.value(name) if type(x) is Deferred else x)
+
+
+@never_compiled
+def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = name_of(func)
+    if name in PROPERTIES:
+        with without_subclass_overrides():
+            return func(*args, **kwargs)
+    if name in FACTORIES or (name in FOLLOWERS and not isinstance(args[0], Deferred)):
+        args, kwargs = substituted(args, kwargs, _stand_in)
+        return func(*args, **kwargs)
+    found = deferred_in(args, kwargs)
+    if found:
+        x = max(found, key=lambda x: x.chain.has_softmax)
+        if x.chain.calls and (result := x.follow(func, name, args, kwargs)) is not None:
+            return result
+    return _call_on_values(func, name, args, kwargs, found)
+
+
+@never_compiled
+def _call_operator(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = func.overloadpacket.__name__
+    args, kwargs = substituted(args, kwargs, lambda x: x.value(name, True) if type(x) is Deferred else x)
+    return func(*args, **kwargs)
 
 
 def _call_on_values(func: Any, name: str, args: Any, kwargs: Any, found: list[Deferred]) -> Any:

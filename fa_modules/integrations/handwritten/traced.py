@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fa_modules.core.torch_internals import graph_being_traced
 from fa_modules.integrations.handwritten.chain import (
     FACTORIES,
     FOLLOWERS,
@@ -28,9 +29,12 @@ class TracedChains:
 
     def __init__(self) -> None:
         self.open: list[tuple[Chain, list[Slot]]] = []
+        self.graph = ""  # that they belong to
 
     def call(self, watcher: Watcher, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = name_of(func)
+        if self.open and self.graph != graph_being_traced():
+            self.open = []  # the graph before the break has had to compute them
         if name in PROPERTIES or name in FACTORIES:
             return func(*args, **kwargs)
         touched = [(chain, slots) for chain, slots in self.open if _touches(slots, name, args, kwargs)]
@@ -42,8 +46,9 @@ class TracedChains:
                     continue
             chain.end(name)
         if result is None and _changes_in_place(name, kwargs):
-            self.end_all(name)  # the compiler shows us no `.data` or `.mT`, so this could be a view of any of them
-        self.open = [(chain, slots) for chain, slots in self.open if chain.newest is not None]
+            for chain, _ in self.open:  # the compiler shows us no `.data` or `.mT`, so it may be a view of any of them
+                chain.end(name)
+        self.open = [(chain, slots) for chain, slots in self.open if chain.newest is not None and not chain.is_fused]
         if result is not None:
             return result
         product = parse_product(name, args, kwargs) if name in PRODUCTS else None
@@ -52,14 +57,8 @@ class TracedChains:
             chain = Chain(product, watcher)
             assert chain.newest is not None
             chain.newest.value = result
-            self.open = [*self.open, (chain, [chain.newest])]
+            self.open, self.graph = [*self.open, (chain, [chain.newest])], graph_being_traced()
         return result
-
-    def end_all(self, name: str) -> None:
-        for chain, _ in self.open:
-            if not chain.is_fused:
-                chain.end(name)
-        self.open = []
 
 
 def _follow(chain: Chain, slots: list[Slot], func: Any, name: str, args: Any, kwargs: Any) -> Tensor | None:
