@@ -10,7 +10,7 @@ transformers = pytest.importorskip("transformers")
 import fa_modules.integrations.transformers  # noqa: E402, F401
 from fa_modules import swap_attention  # noqa: E402
 from tests.integrations.parity import TOLERANCE, assert_same, check_swap, compile_whole, results  # noqa: E402
-from tests.integrations.transformers_models import build  # noqa: E402
+from tests.integrations.transformers_models import CONFIGS, build  # noqa: E402
 
 DECODERS, ENCODERS = ["llama", "mistral", "gpt2", "gemma2", "gpt_oss"], ["bert", "roberta", "modernbert", "esm"]
 TEXTS = [[5, 6, 7, 8, 9, 10], [11], [12, 13, 14], [15, 16, 17, 18]]
@@ -91,6 +91,27 @@ def test_offsets_beside_a_padding_mask(name, device, calls):
     packed = results(model, lambda model: model(**batch, attention_mask=batch["input_ids"] > 0)[0][:, :-2])
     assert_same(packed, results(stock, alone), 1e-4)
     assert calls[0].inputs.mask.shape == (1, 1, 16)
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_a_model_that_keeps_keywords_from_its_layers(use_cache, device):
+    config = transformers.FalconConfig(use_cache=use_cache, **CONFIGS["clip_text_model"])
+    stock = transformers.FalconModel(config).to(device)
+    if not swap_attention(copy.deepcopy(stock)).swapped[0].certain:
+        pytest.skip("this Falcon does not use AttentionInterface")
+    check_packed(stock, collate("falcon", device, True))
+
+
+def test_an_image_encoder_ignores_the_offsets_of_the_texts(device, calls):
+    vision = {**CONFIGS["bert"], "model_type": "clip_vision_model", "image_size": 4, "patch_size": 4}
+    config = transformers.LlavaConfig(vision_config=vision, text_config=CONFIGS["llama"], image_token_index=TEXTS[0][1])
+    model, pixels = transformers.LlavaModel(config).to(device), torch.randn(1, 3, 4, 4, device=device)
+    texts = [torch.tensor([text], device=device) for text in TEXTS]
+    expected = torch.cat([model(ids, pixel_values=pixels if ids is texts[0] else None)[0] for ids in texts], 1)
+    swap_attention(model, backend="reference")
+    actual = model(**collate("llava", device, True), pixel_values=pixels)[0]
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    assert [call.inputs.cu_seqlens_q is not None for call in calls] == [False, True]
 
 
 def test_maps_keep_the_texts_apart(device):

@@ -77,11 +77,11 @@ def attach(module: nn.Module) -> None:
     if not isinstance(module, PreTrainedModel) or not PackingHook.fits(module):
         return
     layers = _layers_in(module)
-    is_innermost = sum(isinstance(part, PreTrainedModel) for part in module.modules()) == 1
-    if layers and is_innermost:
+    # A model that only adds a head on the same config leaves it to its base model.
+    parts = [part for part in module.modules() if isinstance(part, PreTrainedModel) and part is not module]
+    if layers and not any(part.config is module.config and PackingHook.fits(part) for part in parts):
         remove_pre_hooks(module, PackingHook)
-        replaces_flash = "flash" in (vars(layers[0]).get("_implementation_before_swap") or "")
-        module.register_forward_pre_hook(PackingHook(module, replaces_flash), with_kwargs=True)
+        module.register_forward_pre_hook(PackingHook(module, layers[-1]), with_kwargs=True)
 
 
 def detach(module: nn.Module) -> None:

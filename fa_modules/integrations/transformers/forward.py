@@ -116,8 +116,8 @@ def _find_texts(
 ) -> Texts | str | None:
     """The texts that are packed into this call, None if it is not packed, or why they can't be kept apart."""
     if kwargs.get("cu_seq_lens_q") is not None or kwargs.get("cu_seq_lens_k") is not None:
-        return packing.texts_from_offsets(q, k, kwargs)
-    texts = mask.texts if isinstance(mask, BandMask) else None
+        return packing.texts_from_offsets(q, k, causal, kwargs)
+    texts = getattr(mask, "texts", None)
     if packing.KEYWORD in kwargs:
         # While tracing, transformers takes even the positions that it made itself for packed. The hook knows better.
         texts = texts if texts is not None and texts.counted else kwargs[packing.KEYWORD]
@@ -140,9 +140,7 @@ def _texts_from_layers_positions(mask: Any, q: Tensor, positions: Tensor) -> Tex
     """With no hook to do it, a layer reads the positions. As in transformers, a mask from the caller overrules them."""
     if mask is None:
         return packing.texts_from_positions(positions, *q.shape[:2])
-    if not isinstance(mask, BandMask) or mask.arguments.get("key_mask") is not None:
-        return None
-    if mask.positions_read is positions:
+    if not getattr(mask, "is_unpadded", False) or getattr(mask, "positions_read", None) is positions:
         return None
     texts = packing.texts_from_positions(positions, *q.shape[:2])
     if not torch.compiler.is_compiling():  # the other layers get the same mask, and need not wait for the GPU again

@@ -25,7 +25,7 @@ class BandMask:
         self.arguments = arguments
         self.recipe = recipe
         self.texts = texts
-        self.positions_read: Tensor | None = None  # the position_ids in which a layer has already looked for texts
+        self.is_unpadded = arguments.get("key_mask") is None
         self.shape = (recipe["batch_size"], 1, recipe["q_length"], recipe["kv_length"])
 
     def dense(self) -> Tensor:
@@ -89,7 +89,10 @@ def make_mask(**recipe: Any) -> BandMask | Tensor | None:
             return BandMask({"key_mask": key_mask, "causal": corner, "window": window}, recipe, texts)
         if bidirectional and reach is not None and q_len == k_len:
             return BandMask({"key_mask": key_mask, "window": (reach, reach)}, recipe, texts)
-    return _dense_mask(recipe)
+    mask = _dense_mask(recipe)
+    if padding is None and not torch.compiler.is_compiling():
+        mask.is_unpadded = True  # tells it from a caller's mask, which would overrule restarting positions
+    return mask
 
 
 def stock_mask(mask: Any, implementation: str, dtype: torch.dtype) -> Any:
@@ -112,7 +115,7 @@ def _split_off_packing(function: Any) -> tuple[Callable[..., Any], Texts] | None
     """transformers says that a batch is packed only by wrapping the mask function: take that wrapper apart."""
     if torch.compiler.is_compiling() and not _COMPILER_READS_CLOSURES:
         return None
-    parts = _argument_of(function, "and_masks", "mask_functions") or ()
+    parts = _intersected_by(function)
     ids = _argument_of(parts[1], "packed_sequence_mask_function", "packed_sequence_mask") if len(parts) == 2 else None
     if ids is None:
         return None
@@ -122,11 +125,15 @@ def _split_off_packing(function: Any) -> tuple[Callable[..., Any], Texts] | None
 
 
 def _without_window(function: Any) -> Any:
-    parts = _argument_of(function, "and_masks", "mask_functions") or ()
+    parts = _intersected_by(function)
     overlays = ("sliding_window_overlay", "sliding_window_bidirectional_overlay")
     if len(parts) == 2 and any(_argument_of(parts[0], overlay, "sliding_window") for overlay in overlays):
         return parts[1]
     return function
+
+
+def _intersected_by(function: Any) -> tuple[Any, ...]:
+    return _argument_of(function, "and_masks", "mask_functions") or ()
 
 
 def _argument_of(function: Any, factory: str, name: str) -> Any:

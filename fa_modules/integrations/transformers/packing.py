@@ -31,29 +31,34 @@ class PackingHook:
     And some models, such as ModernBERT, never pass them on.
     """
 
-    def __init__(self, model: nn.Module, replaces_flash: bool) -> None:
+    def __init__(self, model: nn.Module, layer: Any) -> None:
         self.parameters = list(inspect.signature(model.forward).parameters)
-        self.replaces_flash = replaces_flash
+        self.layer = layer  # any swapped one
+        self.replaces_flash = "flash" in (vars(layer).get("_implementation_before_swap") or "")
 
     @staticmethod
     def fits(model: nn.Module) -> bool:
         parameters = inspect.signature(model.forward).parameters
         return "position_ids" in parameters and any(x.kind is x.VAR_KEYWORD for x in parameters.values())
 
-    def __call__(self, model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
-        if model.config._attn_implementation != NAME:
+    def __call__(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+        if self.layer.config._attn_implementation != NAME:
             return None
         given = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
         tokens = given.get("input_ids") if given.get("input_ids") is not None else given.get("inputs_embeds")
-        positions, mask = given.get("position_ids"), given.get("attention_mask")
-        is_plain = (positions is None or positions.ndim == 2) and (mask is None or isinstance(mask, Tensor))
-        if tokens is None or tokens.ndim < 2 or not is_plain:  # an outer model has prepared them: the layers decide
+        if tokens is None or tokens.ndim < 2:
             return None
         shape = (tokens.shape[0], tokens.shape[1])
-        texts = None
+        positions, mask = given.get("position_ids"), given.get("attention_mask")
         if given.get("cu_seq_lens_q") is not None:
-            texts = Texts(*_given_offsets(given, tokens.device), shape)
-        elif positions is not None and shape[1] > 1 and not self._overrules_positions(mask):
+            texts: Texts | None = Texts(*_given_offsets(given, tokens.device), shape)
+        elif positions is None:
+            texts = None
+        elif positions.ndim != 2 or not (mask is None or isinstance(mask, Tensor)):
+            return None  # an outer model has prepared them, and the layers decide
+        elif shape[1] == 1 or self._overrules_positions(mask):
+            texts = None
+        else:
             texts = texts_from_positions(positions, *shape, only_regular=not self.replaces_flash)
         return args, {**kwargs, KEYWORD: texts}
 
@@ -62,16 +67,15 @@ class PackingHook:
         return mask is not None and not (self.replaces_flash and _is_readable(mask) and mask.all())
 
 
-def texts_from_offsets(q: Tensor, k: Tensor, kwargs: dict[str, Any]) -> Texts | str:
-    """The texts of `cu_seq_lens_*`, or why they are not this layer's: an image encoder is handed the text's too."""
+def texts_from_offsets(q: Tensor, k: Tensor, causal: bool, kwargs: dict[str, Any]) -> Texts | str | None:
+    """The texts of `cu_seq_lens_*`, None if they are another encoder's, or why they don't fit."""
     shape = (q.shape[0], q.shape[1])
     texts = Texts(*_given_offsets(kwargs, q.device), shape)
-    seen_at_entrance, positions = kwargs.get(KEYWORD), kwargs.get("position_ids")
-    if q.shape[1] == k.shape[1] and (
-        (seen_at_entrance is not None and seen_at_entrance.shape == shape)
-        or (positions is not None and positions.shape == shape)
-    ):
-        return texts  # known to fit, with no wait for the GPU
+    text_stream = kwargs.get("position_ids") if kwargs.get(KEYWORD) is None else kwargs[KEYWORD]
+    if kwargs.get(KEYWORD) is not None and kwargs[KEYWORD].shape != shape and not causal:
+        return None  # a model hands the offsets of its texts to its image encoder too
+    if text_stream is not None and text_stream.shape == shape and q.shape[1] == k.shape[1]:
+        return texts  # they are for these tokens, so nothing has to wait for the GPU
     for name, offsets, x in (("cu_seq_lens_q", texts.cu_seqlens_q, q), ("cu_seq_lens_k", texts.cu_seqlens_k, k)):
         if _is_readable(offsets) and offsets.flatten()[-1] != x.shape[0] * x.shape[1]:
             return f"{name} does not end at the number of tokens that this layer sees"
