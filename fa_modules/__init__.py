@@ -22,6 +22,7 @@ from fa_modules.integrations.tracking import track_attention
 from fa_modules.moved import moved_module as __getattr__  # noqa: F401
 from fa_modules.padding import Padding
 from fa_modules.reporting.machine import version_of
+from fa_modules.sparse_mask import SparseMask
 
 __version__ = version_of("fa-modules")
 
@@ -41,6 +42,7 @@ __all__ = [
     "Padding",
     "PrecisionUsage",
     "SelfAttention",
+    "SparseMask",
     "SwapReport",
     "TriangleAttentionEndingNode",
     "TriangleAttentionStartingNode",

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fa_modules.core.problem import UNBOUNDED, Inputs, Options
+from fa_modules.core.sparse_layout import dense_rows
 from fa_modules.core.torch_internals import is_free_to_read, without_autocast
 
 
@@ -58,7 +59,7 @@ def scores(inputs: Inputs, options: Options, rows: Rows | None = None) -> Tensor
     if inputs.alibi_slopes is not None:
         result = result - _slopes(inputs, inputs.alibi_slopes, rows).to(dtype) * lags(inputs, options, rows).abs()
 
-    visible = [inputs.mask, band(inputs, options, rows)]
+    visible = [dense_mask(inputs, rows), band(inputs, options, rows)]
     if key_keep is not None:
         visible.append(key_keep[..., None, None, :])
     if query_keep is not None:
@@ -85,6 +86,14 @@ def softmax(scores: Tensor, return_lse: bool) -> tuple[Tensor, Tensor | None]:
         # The row maximum is added last: beside a bias of -1e9, a log-sum-exp has no digits left for the gradient.
         lse = row_max.squeeze(-1) + (scores - row_max.masked_fill(empty, 0)).logsumexp(-1)
     return weights.masked_fill(empty, 0) if may_be_empty else weights, lse
+
+
+def dense_mask(inputs: Inputs, rows: Rows | None = None) -> Tensor | None:
+    """What was passed as `mask=`, with a sparse one written out for the queries that q holds."""
+    if inputs.sparse_mask is None:
+        return inputs.mask
+    positions, q_len = rows or _all_rows(inputs.q)
+    return dense_rows(inputs.sparse_mask, positions, q_len, inputs.k.shape[-3])
 
 
 def band(inputs: Inputs, options: Options, rows: Rows | None = None) -> Tensor | None:

@@ -21,7 +21,8 @@ def attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
     q = reference.clear(inputs.q, query_keep)
     k, v = (reference.clear(x, key_keep) for x in (inputs.k, inputs.v))
 
-    keep = reference.all_of([inputs.mask, None if key_keep is None else key_keep[..., None, None, :]])
+    mask = reference.dense_mask(inputs)
+    keep = reference.all_of([mask, None if key_keep is None else key_keep[..., None, None, :]])
     is_causal = keep is None and inputs.bias is None and _is_pytorchs_causal_mask(options)
     if not is_causal:
         keep = reference.all_of([keep, reference.band(inputs, options)])

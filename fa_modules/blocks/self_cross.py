@@ -18,6 +18,7 @@ from fa_modules.blocks.rotary import rotate
 from fa_modules.core.checks import check_flags, check_positive, check_share
 from fa_modules.functional import attention
 from fa_modules.padding import Padding
+from fa_modules.sparse_mask import SparseMask
 
 QK_NORMS = {None: None, "rms_norm": nn.RMSNorm, "layer_norm": nn.LayerNorm}
 
@@ -121,16 +122,18 @@ class CrossAttention(_ProjectedAttention):
         *,
         context_mask: Tensor | Padding | None = None,
         query_mask: Tensor | Padding | None = None,
+        mask: Tensor | SparseMask | None = None,
         bias: Tensor | None = None,
     ) -> Tensor:
-        """Returns a tensor shaped like `x`. What the two masks hide affects nothing, even if it is NaN.
+        """Returns a tensor shaped like `x`. What the two padding masks hide affects nothing, even if it is NaN.
 
         Args:
             x: `[*batch, length, dim]`.
             context: `[*batch, context_length, context_dim]`; a batch size may be 1.
             context_mask: `[*batch, context_length]`, non-zero at tokens.
             query_mask: `[*batch, length]`, non-zero at tokens. The output is zero elsewhere.
-            bias: Added to the scores, `[*batch, heads, length, context_length]`; any size may be 1.
+            mask: Bool, `[*batch, heads, length, context_length]`; any size may be 1. Or a `SparseMask`.
+            bias: Added to the scores; shaped like a dense `mask`.
         """
         check_features("x", x, ["length"], self.dim)
         check_features("context", context, ["context_length"], self.context_dim)
@@ -141,7 +144,7 @@ class CrossAttention(_ProjectedAttention):
 
         q, k, v = self._project(cleared(x, query_mask), autocast_once(cleared(context, context_mask)))
         k, v = k.expand(*batch, -1, -1, -1), v.expand(*batch, -1, -1, -1)
-        return self._attend(q, k, v, query_mask, key_mask=context_mask, bias=bias)
+        return self._attend(q, k, v, query_mask, key_mask=context_mask, mask=mask, bias=bias)
 
 
 class SelfAttention(_ProjectedAttention):
@@ -178,7 +181,7 @@ class SelfAttention(_ProjectedAttention):
         x: Tensor,
         *,
         padding_mask: Tensor | Padding | None = None,
-        mask: Tensor | None = None,
+        mask: Tensor | SparseMask | None = None,
         bias: Tensor | None = None,
         positions: Tensor | None = None,
     ) -> Tensor:
@@ -188,7 +191,8 @@ class SelfAttention(_ProjectedAttention):
             x: `[*batch, length, dim]`.
             padding_mask: `[*batch, length]`, non-zero at tokens. The output is zero elsewhere.
             mask: Bool, `[*batch, heads, length, length]`, true where a query may see a key; any size may be 1.
-            bias: Added to the scores; shaped like `mask`.
+                Or a `SparseMask`.
+            bias: Added to the scores; shaped like a dense `mask`.
             positions: `[*batch, length]`, for the rotary embedding; 0, 1, 2, ... by default.
         """
         check_features("x", x, ["length"], self.dim)

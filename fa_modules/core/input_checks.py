@@ -13,11 +13,16 @@ from fa_modules.core.problem import Inputs, Request, check_request
 def check_call(inputs: Inputs, request: Request, shared_offsets: bool) -> None:
     """Raise on anything wrong with a call that shows without reading its tensors."""
     check_request(request)
+    if type(inputs.mask).__name__ == "BlockMask":  # importing that class imports the compiler
+        raise TypeError(
+            "mask must be a tensor or a SparseMask, got BlockMask: convert it with SparseMask.from_block_mask"
+        )
     for name, x in zip(Inputs._fields, inputs, strict=True):
         if x is not None or name in ("q", "k", "v"):
             check_tensor(name, x)
         if x is not None and x.device != inputs.q.device:
-            raise ValueError(f"{name} must be on q's device, {inputs.q.device}, got {x.device}")
+            argument, advice = ("mask", "; move it with mask.to(q.device)") if name == "sparse_mask" else (name, "")
+            raise ValueError(f"{argument} must be on q's device, {inputs.q.device}, got {x.device}{advice}")
     packed = inputs.cu_seqlens_q is not None
     _check_qkv(inputs.q, inputs.k, inputs.v, packed)
     if packed:
@@ -68,12 +73,17 @@ def _check_offsets(inputs: Inputs) -> None:
         raise ValueError(f"cu_seqlens_k must have the shape of cu_seqlens_q, {shapes[0]}, got {shapes[1]}")
 
 
-def _check_shape(name: str, x: Tensor, layout: str, may_be_one: Sequence[int], exact: Sequence[int] = ()) -> None:
+def _fits(shape: Sequence[int], may_be_one: Sequence[int], exact: Sequence[int]) -> bool:
     expected = [*may_be_one, *exact]
-    fits = x.ndim == len(expected)
-    for dim, (size, full) in enumerate(zip(x.shape, expected, strict=False)):
+    fits = len(shape) == len(expected)
+    for dim, (size, full) in enumerate(zip(shape, expected, strict=False)):
         fits = fits and (size == full or (size == 1 and dim < len(may_be_one)))
-    if not fits:
+    return fits
+
+
+def _check_shape(name: str, x: Tensor, layout: str, may_be_one: Sequence[int], exact: Sequence[int] = ()) -> None:
+    if not _fits(x.shape, may_be_one, exact):
+        expected = [*may_be_one, *exact]
         freedom = "a batch size may be 1" if exact else "any size may be 1"
         raise ValueError(f"{name} must have the shape {layout} = {expected} ({freedom}), got {list(x.shape)}")
 
@@ -96,6 +106,19 @@ def _check_masks(inputs: Inputs) -> None:
     for name, x in (("mask", inputs.mask), ("bias", inputs.bias)):
         if x is not None:
             _check_shape(name, x, "[*batch, heads, q_len, k_len]", [*batch, heads, q_len, k_len])
+    if inputs.sparse_mask is not None:
+        check_sparse_shape([*inputs.sparse_mask.shape[:-2], q_len, k_len], inputs)
+
+
+def check_sparse_shape(shape: Sequence[int], inputs: Inputs) -> None:
+    """Of the dense mask that a `SparseMask` stands for."""
+    *batch, q_len, heads, _ = inputs.q.shape
+    lengths = [q_len, inputs.k.shape[-3]]
+    if not _fits(shape, [*batch, heads], lengths):
+        raise ValueError(
+            f"mask must have the shape [*batch, heads, q_len, k_len] = {[*batch, heads, *lengths]} "
+            f"(a batch size or heads may be 1), got a SparseMask of {list(shape)}"
+        )
 
 
 def _check_slopes(inputs: Inputs) -> None:

@@ -51,6 +51,9 @@ builtin_sdpa = private(
     "a patch of PyTorch's attention is noticed only if it comes after importing fa_modules",
 )
 function_modes = private("overrides._get_current_function_mode_stack", list, "other libraries' modes go unnoticed")
+_NO_CONTAINER = "torch.export and vmap take no SparseMask as an input"
+register_container = private("utils._pytree.register_pytree_node", lambda *_, **__: None, _NO_CONTAINER)
+attribute_key = private("utils._pytree.GetAttrKey", str, _NO_CONTAINER)
 
 # `empty_on_gpu(sizes, strides, dtype)` allocates on the current GPU, in half the time that `torch.empty` takes.
 empty_on_gpu = private("_C._dynamo.guards._empty_strided_cuda", None, _A_LITTLE_SLOWER)

@@ -16,6 +16,7 @@ from fa_modules.core.torch_internals import is_compiling, is_plain_eager
 from fa_modules.core.value_checks import checked_inputs
 from fa_modules.functional import observers
 from fa_modules.padding import Padding
+from fa_modules.sparse_mask import SparseMask, with_sparse_mask
 
 TENSOR_OPTIONS = ("key_mask", "query_mask", "mask", "bias", "alibi_slopes")
 SETTINGS = tuple(name for name in Request._fields if name != "bottom_right")
@@ -34,7 +35,7 @@ def attention(
     *,
     key_mask: Tensor | Padding | None = None,
     query_mask: Tensor | Padding | None = None,
-    mask: Tensor | None = None,
+    mask: Tensor | SparseMask | None = None,
     bias: Tensor | None = None,
     causal: Causal = False,
     scale: float | None = None,
@@ -58,8 +59,8 @@ def attention(
         v: The values, with k's length and heads, and any head dim.
         key_mask: `[*batch, k_len]` or a `Padding`. What it hides affects nothing, even if it is NaN.
         query_mask: `[*batch, q_len]` or a `Padding`. Hidden queries give zeros.
-        mask: Bool, `[*batch, heads, q_len, k_len]`; any size may be 1.
-        bias: Added to the scores; shaped like `mask`. The order is scale, softcap, bias, mask.
+        mask: Bool, `[*batch, heads, q_len, k_len]`; any size may be 1. Or a `SparseMask`.
+        bias: Added to the scores; shaped like a dense `mask`. The order is scale, softcap, bias, mask.
         causal: `True` for equal lengths, else `"top_left"` or `"bottom_right"`.
         scale: Multiplies the scores; `head_dim ** -0.5` by default.
         dropout_p: The share of weights to drop. It applies whenever it is above 0, in evaluation too.
@@ -80,8 +81,12 @@ def attention(
         key_mask = key_mask.mask
     if isinstance(query_mask, Padding):
         query_mask = query_mask.mask
+    if isinstance(mask, SparseMask):
+        inputs = with_sparse_mask(Inputs(q, k, v, bias, None, key_mask, query_mask, alibi_slopes), mask)
+    else:
+        inputs = Inputs(q, k, v, bias, mask, key_mask, query_mask, alibi_slopes)
     out, lse = run(
-        Inputs(q, k, v, bias, mask, key_mask, query_mask, alibi_slopes),
+        inputs,
         Request(causal, scale, dropout_p, precision, backend, deterministic, validate, window, softcap, return_lse),
     )
     return (out, lse) if return_lse else out
@@ -101,7 +106,7 @@ def varlen_attention(
 
     Segment i of the queries, `cu_seqlens_q[i]:cu_seqlens_q[i + 1]`, sees segment i of the keys. Tokens outside
     every segment give zeros. `max_seqlen_q` and `max_seqlen_k` are hints that never change the result.
-    The options are those of `attention`, without `key_mask` and `query_mask`.
+    The options are those of `attention`, without `key_mask`, `query_mask` and a `SparseMask`.
     """
     check_packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     out, lse = run(*parse(q, k, v, options, cu_seqlens_q, cu_seqlens_k))
@@ -175,7 +180,10 @@ def parse(
             tensors[name] = value.mask if isinstance(value, Padding) else value
         else:
             tensors[name] = value
-    return Inputs(q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, **tensors), Request(**settings)
+    inputs = Inputs(q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, **tensors)
+    if isinstance(mask := options.get("mask"), SparseMask):
+        inputs = with_sparse_mask(inputs, mask)
+    return inputs, Request(**settings)
 
 
 def normalized(inputs: Inputs) -> Inputs:

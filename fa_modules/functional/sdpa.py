@@ -9,13 +9,14 @@ from fa_modules.core.checks import FLOATS, check_tensor
 from fa_modules.core.problem import Causal, Inputs, Request
 from fa_modules.core.torch_internals import autocast_dtype, is_transformed, needs_gradient
 from fa_modules.functional.interface import run
+from fa_modules.sparse_mask import SparseMask, with_sparse_mask
 
 
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: Tensor | SparseMask | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -27,7 +28,7 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """PyTorch's function, with its `[..., heads, length, head_dim]` layout, broadcasting and top-left causal corner.
 
-    Unlike PyTorch's, it accepts a query, key and value of different dtypes.
+    Unlike PyTorch's, it accepts a query, key and value of different dtypes, and a `SparseMask`.
     `precision`, `backend` and `deterministic` are those of `attention`.
     """
     for name, x in (("query", query), ("key", key), ("value", value)):
@@ -52,10 +53,13 @@ def scaled_dot_product_attention(
         if is_causal:
             raise ValueError("is_causal must be False when attn_mask is a CausalBias, got True")
         causal = "top_left" if attn_mask.variant.name == "UPPER_LEFT" else "bottom_right"  # type: ignore[attr-defined]
-    elif attn_mask is not None:
+    elif attn_mask is not None and not isinstance(attn_mask, SparseMask):
         masks = _as_our_masks(_full_rank_mask(attn_mask, query, key, rank), query.shape[-2], key.shape[-2])
 
     inputs = Inputs(query.transpose(-3, -2), key.transpose(-3, -2), value.transpose(-3, -2), **masks)
+    if isinstance(attn_mask, SparseMask):
+        words = attn_mask.words[(None,) * (query.ndim - attn_mask.words.ndim)]
+        inputs = with_sparse_mask(inputs, SparseMask(words, attn_mask.q_len, attn_mask.k_len))
     out, _ = run(inputs, Request(causal, scale, dropout_p, precision, backend, deterministic))
     return out.squeeze(-2) if rank == 2 else laid_out_like(query, out)
 

@@ -22,7 +22,7 @@ Result = tuple[Tensor, Tensor | None]
 Cuts = Sequence[int | None]
 
 LENGTH, HEADS = -3, -2  # of q, k, v and the output
-HEADS_OF = {"q": -2, "k": -2, "v": -2, "bias": -3, "mask": -3, "alibi_slopes": -1}
+HEADS_OF = {"q": -2, "k": -2, "v": -2, "bias": -3, "mask": -3, "sparse_mask": -3, "alibi_slopes": -1}
 
 
 def run_on_shards(run: Callable[[Inputs, Request], Result], inputs: Inputs, request: Request) -> Result:

@@ -71,6 +71,7 @@ GROUPS = {
         "_scaled_dot_product_flash_attention_for_cpu",
         "_C._nn.scaled_dot_product_attention",
         "overrides._get_current_function_mode_stack",
+        "utils._pytree.register_pytree_node",
     ],
     "transforms": ["_C._are_functorch_transforms_active", "autograd.forward_ad._current_level"],
 }

@@ -106,10 +106,14 @@ class Rig:
         assert self.calls.backward == before + 1, "the backward kernels did not run"
         return results
 
-    def check(self, q, k, v, grad_out=None, *, hard=False, slack=1.0, **options):
-        """Like `run`, and asserts that every result keeps the mode's promise against float64."""
+    def check(self, q, k, v, grad_out=None, *, hard=False, slack=1.0, sparse=False, **options):
+        """Like `run`, and asserts that every result keeps the mode's promise against float64.
+
+        With `sparse`, the kernels get `mask` as a `SparseMask`.
+        """
         grad_out = self.randn(*q.shape[:-1], v.shape[-1]) if grad_out is None else grad_out
-        results = self.run(q, k, v, grad_out, **options)
+        listed = {"mask": fa_modules.SparseMask.from_dense(options["mask"])} if sparse else {}
+        results = self.run(q, k, v, grad_out, **options | listed)
         for name in ("deterministic", "max_seqlen_q", "max_seqlen_k"):  # these change no exact result
             options.pop(name, None)
         keep = self.last_dropout_mask(q) if options.get("dropout_p") else None

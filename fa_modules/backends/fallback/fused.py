@@ -22,7 +22,7 @@ from fa_modules.core.torch_internals import (
 )
 
 ACCEPTS = frozenset(
-    {"bias", "mask", "key_mask", "query_mask", "window_left", "window_right", "bottom_right"}
+    {"bias", "mask", "sparse_mask", "key_mask", "query_mask", "window_left", "window_right", "bottom_right"}
     | {"dropout_p", "seed", "deterministic", "portable"}
 )
 MAX_MERGED_MASK = 2**24  # entries; masks are merged into one only while that is small, or no larger than one of them
@@ -122,13 +122,13 @@ def _passes_causal_flag(inputs: Inputs, options: Options) -> bool:
         return False
     if options.bottom_right and inputs.q.shape[-3] != inputs.k.shape[-3]:
         return False
-    return inputs.q.is_cpu or (inputs.mask is None and inputs.key_mask is None)
+    return inputs.q.is_cpu or (inputs.mask is None and inputs.sparse_mask is None and inputs.key_mask is None)
 
 
 def _merged_mask_is_small(inputs: Inputs, options: Options) -> bool:
     has_band = (options.window_left, options.window_right) != (UNBOUNDED, UNBOUNDED)
     has_band = has_band and not _passes_causal_flag(inputs, options)
-    if not has_band and inputs.bias is None and inputs.mask is None:
+    if not has_band and inputs.bias is None and inputs.mask is None and inputs.sparse_mask is None:
         return True
     shapes = [tuple(x.shape) for x in (inputs.bias, inputs.mask) if x is not None]
     *batch, q_len, _, _ = inputs.q.shape
@@ -140,6 +140,8 @@ def _merged_mask_is_small(inputs: Inputs, options: Options) -> bool:
         allowed = max(allowed, math.prod(shape))
     if inputs.query_mask is not None and inputs.bias is not None and inputs.bias.shape[-2] != 1:
         shapes.append((*inputs.query_mask.shape[:-1], 1, q_len, 1))
+    if inputs.sparse_mask is not None:
+        shapes.append((*inputs.sparse_mask.shape[:-2], q_len, k_len))
     if has_band:
         shapes.append((1, q_len, k_len))
     samples = math.prod(batch) if any(math.prod(shape[:-3]) != 1 for shape in shapes) else 1
@@ -152,7 +154,7 @@ def _merged_mask(inputs: Inputs, options: Options, key_keep: Tensor | None, is_c
     band = None if is_causal else reference.band(inputs, options)
     keep = reference.all_of(
         [
-            inputs.mask,
+            reference.dense_mask(inputs),
             None if key_keep is None else key_keep[..., None, None, :],
             None if band is None else band[(None,) * (inputs.q.ndim - 2)],
         ]

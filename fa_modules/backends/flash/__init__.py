@@ -79,6 +79,7 @@ def as_kernels_take_it(inputs: Inputs, options: Options) -> tuple[Inputs, Option
         inputs = inputs._replace(alibi_slopes=inputs.alibi_slopes.float())
     if inputs.q.ndim <= 5:
         return inputs, options, None
-    inputs = inputs._replace(bias=without_repeats(inputs.bias), mask=without_repeats(inputs.mask))
+    bias, mask, sparse_mask = (without_repeats(x) for x in (inputs.bias, inputs.mask, inputs.sparse_mask))
+    inputs = inputs._replace(bias=bias, mask=mask, sparse_mask=sparse_mask)
     folding = Folding(inputs)
     return Inputs(*folding.fold_all(inputs)), options, folding

@@ -42,7 +42,7 @@ class Folding:
 
 
 def _first_group(inputs: Inputs, dims: list[int]) -> list[int]:
-    for x in (inputs.bias, inputs.mask):
+    for x in (inputs.bias, inputs.mask, inputs.sparse_mask):
         if x is not None and dims:
             alike = [dim for dim in dims if (x.shape[dim] == 1) == (x.shape[dims[0]] == 1)]
             if len(alike) < len(dims):
