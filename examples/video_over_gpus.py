@@ -34,7 +34,7 @@ class Layer(nn.Module):
         whole = torch.empty(BATCH, TOKENS, *part.shape[2:], device="meta")  # the parts may be uneven
         return DTensor.from_local(part.contiguous(), self.mesh, [Shard(1)], shape=whole.shape, stride=whole.stride())
 
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: fa.SparseMask) -> Tensor:
         q, k, v = map(self.whole_sequence, self.to_qkv(x).unflatten(-1, (3, HEADS, -1)).unbind(2))
         x = x + self.to_out(fa.attention(q, k, v, mask=mask).to_local().flatten(-2))
         return x + self.mlp(x)
@@ -47,11 +47,16 @@ class VideoTransformer(nn.Module):
         self.layers = nn.ModuleList(Layer(mesh) for _ in range(2))
         self.predict = nn.Linear(WIDTH, PATCH**2)
 
-    def forward(self, patches: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, patches: Tensor, positions: Tensor, mask: fa.SparseMask) -> Tensor:
         x = self.embed(patches) + self.positions(positions)
         for layer in self.layers:
             x = layer(x, mask)
         return self.predict(x)
+
+
+def frame_causal(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    """A token sees its own frame and all earlier ones."""
+    return key // TOKENS_PER_FRAME <= query // TOKENS_PER_FRAME
 
 
 def noisy_clips() -> Tensor:
@@ -77,8 +82,7 @@ def train(mesh: DeviceMesh) -> None:
     model = nn.parallel.DistributedDataParallel(VideoTransformer(mesh).to(device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
-    frame = torch.arange(TOKENS, device=device) // TOKENS_PER_FRAME
-    mask = (frame[:, None] >= frame)[None, None]  # a token sees its own frame and all earlier ones
+    mask = fa.SparseMask.from_function(frame_causal, 1, 1, TOKENS, TOKENS, device=device)  # of the whole sequence
     mine = torch.arange(TOKENS, device=device).chunk(mesh.size())[mesh.get_local_rank()]
 
     for step in range(1, STEPS + 1):

@@ -12,6 +12,7 @@ from .host.readback import cast_inputs as cast_inputs
 from .host.readback import hi_lo_heads as hi_lo_heads
 from .host.readback import largest_finite, lse_gradient
 from .plan import Plan
+from .prepass.block_lists import as_attended
 from .runtime.probe import toolchain_fault
 from .runtime.program import run
 from .runtime.script import Script
@@ -41,15 +42,20 @@ def unsupported(
     return None if interpreting() else toolchain_fault(device)
 
 
+def _plan_of(inputs: Inputs, options: Options) -> Plan:
+    script = Script(inputs.q.device)
+    return Plan(script, as_attended(script, inputs), options)
+
+
 def describe(inputs: Inputs, options: Options) -> tuple[str, str]:
     """The kernel families of the forward and of the backward pass."""
-    plan = Plan(Script(inputs.q.device), inputs, options)
+    plan = _plan_of(inputs, options)
     return families.first_taker("forward", plan).platform, families.first_taker("backward", plan).platform
 
 
 def refusals(inputs: Inputs, options: Options) -> tuple[str, ...]:
     """Why each family that comes before the one that takes a pass leaves it."""
-    plan = Plan(Script(inputs.q.device), inputs, options)
+    plan = _plan_of(inputs, options)
     kinds: tuple[Pass, ...] = ("forward", "backward")
     return tuple(
         f"{family.name} {kind}: {families.refusal(family, kind, plan, plan.variant)}"

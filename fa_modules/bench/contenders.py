@@ -47,11 +47,19 @@ class Contender:
     package: str | None = None  # a key of PACKAGES
 
 
+def sparse_mask_of(problem: Problem) -> fa_modules.SparseMask:
+    def sees(sample: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
+        return problem.sees(row, column)
+
+    workload = problem.workload
+    return fa_modules.SparseMask.from_function(sees, 1, 1, workload.q_len, workload.k_len, device=problem.device)
+
+
 def options_of(problem: Problem) -> dict[str, Any]:
     workload = problem.workload
     return {
         "key_mask": problem.key_mask,
-        "mask": problem.position_mask() if workload.pattern else None,
+        "mask": sparse_mask_of(problem) if workload.pattern else None,
         "causal": "top_left" if workload.causal else False,
         "window": None if workload.window is None else (workload.window, None),
         "dropout_p": workload.dropout,
@@ -60,10 +68,10 @@ def options_of(problem: Problem) -> dict[str, Any]:
 
 
 def ours(problem: Problem, **settings: Any) -> Attend:
-    options = options_of(problem)
+    options = options_of(problem) | settings
 
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
-        return fa_modules.attention(q, k, v, bias=bias, **options, **settings)
+        return fa_modules.attention(q, k, v, bias=bias, **options)
 
     return attend
 

@@ -138,7 +138,7 @@ def flex(problem: Problem, mode: str | None = None) -> Attend:
     """Compiled FlexAttention, which skips the blocks that a mask hides. `mode` is that of `torch.compile`."""
     from torch.nn.attention.flex_attention import flex_attention
 
-    workload, block_mask, kernel = problem.workload, _block_mask(problem), compiled(flex_attention, mode)
+    workload, block_mask, kernel = problem.workload, block_mask_of(problem), compiled(flex_attention, mode)
     padding = max(0, FLEX_MIN_HEAD_DIM - workload.head_dim)
     options = {"scale": workload.head_dim**-0.5, "enable_gqa": workload.group_size > 1}
 
@@ -152,7 +152,7 @@ def flex(problem: Problem, mode: str | None = None) -> Attend:
     return attend
 
 
-def _block_mask(problem: Problem) -> Any:
+def block_mask_of(problem: Problem) -> Any:
     from torch.nn.attention.flex_attention import create_block_mask
 
     workload = problem.workload

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from fa_modules.bench import blocks, costs, layers, models, unet
+from fa_modules.bench import blocks, costs, layers, models, sparsity, unet
 from fa_modules.bench.architectures import ARCHITECTURES
 from fa_modules.bench.contenders import DTYPES, Contender, all_contenders
 from fa_modules.bench.schedule import Job
@@ -96,6 +96,13 @@ def _unet(choice: Choice) -> Iterator[Job]:
         yield Job({}, None, partial(layers.check, workload=workload, contender=contender), contender.compile_s)
 
 
+def _masks(choice: Choice) -> Iterator[Job]:
+    for workload in [*sparsity.DOCUMENTS, *(workload for workload in choice.workloads if workload.pattern)]:
+        arguments: dict[str, Any] = {"workload": choice.sized(workload), "backend": choice.backend}
+        measure, check = (partial(task, **arguments) for task in (sparsity.measure, sparsity.check))
+        yield Job({"part": "masks", "workload": workload.name}, measure, check, compile_s=15, gib=4)
+
+
 def _host(choice: Choice) -> Iterator[Job]:
     for inputs in DTYPES:
         task = partial(costs.host_time, workload=choice.sized(costs.TINY_CALL), inputs=inputs, backend=choice.backend)
@@ -120,6 +127,7 @@ PARTS: dict[str, Callable[[Choice], Iterator[Job]]] = {
     "blocks": _blocks,
     "models": _models,
     "unet": _unet,
+    "masks": _masks,
     "host": _host,
     "jvp": _jvp,
     "memory": _memory,

@@ -45,6 +45,8 @@ class Problem:
             rules.append(column >= row - workload.window)
         if workload.pattern == "frames":
             rules.append(column // span <= row // span)
+        if workload.pattern == "documents":
+            rules.append(column // span == row // span)
         if workload.pattern == "tiles":
             rules.append((row // span - column // span).abs() <= TILES_REACH)
             rules.append((row % span - column % span).abs() <= TILES_REACH)

@@ -136,6 +136,19 @@ def _unet(results: Row) -> str:
     return _table(rows, columns)
 
 
+def _masks(results: Row) -> str:
+    columns = {
+        "Workload": ("workload", ""),
+        "Visible blocks": ("visible", ".0%"),
+        "No mask": ("unmasked_ms", ".2f"),
+        "SparseMask": ("sparse_ms", ".2f"),
+        "Bool mask": ("bool_ms", ".2f"),
+        "Building it": ("build_ms", ".1f"),
+        "Building a BlockMask": ("flex_build_ms", ".1f"),
+    }
+    return _table(measured(results, "masks"), columns)
+
+
 def _host(results: Row) -> str:
     rows = [
         {"inputs": row["inputs"], "call": call, "ours": ours, "sdpa": sdpa, "ratio": ours / sdpa}
@@ -161,6 +174,7 @@ def _sections(results: Row) -> Iterator[tuple[str, str]]:
     yield "First forward + backward", _table(measured(results, "compile"), who | {"Seconds": ("seconds", ".1f")})
     jvp_columns = who | {"ms": ("ms", ".2f")} | memory | {"Error": ("error", ".1e")}
     yield "Forward-mode derivative", _table(measured(results, "jvp"), jvp_columns)
+    yield "Masks with a pattern: forward + backward in bf16, and building them, ms", _masks(results)
     yield "Host time of a tiny call, µs", _host(results)
     yield "Stable Diffusion 1.5 UNet, forward + backward", _unet(results)
     for inputs in ("bf16", "fp32"):

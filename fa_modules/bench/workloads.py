@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 BUILT_IN = Path(__file__).with_name("workloads.json")
-PATTERNS = ("frames", "tiles")
+PATTERNS = ("frames", "tiles", "documents")
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Workload:
     kv_heads: int | None = None  # fewer than `heads` gives grouped-query attention
     window: int | None = None  # how many keys behind its own position a query sees
     pattern: str | None = None  # one of PATTERNS; `Problem.sees` defines them
-    span: int | None = None  # the tokens in a frame, or in a row of the grid
+    span: int | None = None  # the tokens in a frame, a document, or a row of the grid
     deterministic: bool = False  # every contender must give the same gradients twice
 
     @property

@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import functools
 import warnings
 
 import pytest
@@ -18,6 +19,7 @@ import fa_modules
 from tests.functional.helpers import assert_close, make_mask, make_qkv
 from tests.support.collectives import communicate_through_the_host
 from tests.support.oracle import exact_attention, exact_varlen_attention
+from tests.support.patterns import random_pattern
 from tests.support.watch import watch_kernels
 
 BATCH, LENGTH, HEADS = Shard(0), Shard(1), Shard(2)
@@ -93,6 +95,14 @@ def every_option_follows_the_cut(mesh):
             compare(mesh, [*qkv, trainable(device, *shape)], [[cut]] * 3 + [where], causal="bottom_right", **options)
         masks = {"mask": make_mask(device, 1, 4, 7, 9), "query_mask": make_mask(device, 3, 7)}
         compare(mesh, qkv, [[cut]] * 3, window=(3, 1), **masks)
+
+
+def a_sparse_mask(mesh):
+    qkv = make_qkv(mesh.device_type, (1,), 131, 130, heads=4, kv_heads=2)
+    for heads, settings in ((1, None), (4, None), (4, KERNELS)):
+        dense = random_pattern(1, heads, 131, 130, shares=(0.2, 0.2)).to(mesh.device_type)
+        ours = functools.partial(fa_modules.attention, mask=fa_modules.SparseMask.from_dense(dense))
+        compare(mesh, qkv, [[LENGTH]] * 3, ours, functools.partial(exact_attention, mask=dense), settings)
 
 
 def any_number_of_heads(mesh):

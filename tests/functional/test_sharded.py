@@ -9,7 +9,12 @@ import torch
 
 from tests.functional import sharded_cases as cases
 
-ON_ANY_LINE = [cases.every_option_follows_the_cut, cases.any_number_of_heads, cases.unlike_placements]
+ON_ANY_LINE = [
+    cases.every_option_follows_the_cut,
+    cases.any_number_of_heads,
+    cases.unlike_placements,
+    cases.a_sparse_mask,
+]
 CASES = {
     (2,): [
         cases.a_swapped_tensor_parallel_layer,

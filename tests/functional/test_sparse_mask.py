@@ -244,7 +244,7 @@ def test_other_wrong_calls(device):
         fa.attention(q, k, v, bias=mask)
     with pytest.raises(TypeError, match="a packed call takes no SparseMask"):
         fa.varlen_attention(q[0], k[0], v[0], *torch.tensor([[0, Q_LEN], [0, K_LEN]], device=device), mask=mask)
-    with pytest.raises(TypeError, match="got BlockMask: convert it with SparseMask.from_block_mask"):
+    with pytest.raises(TypeError, match=r"got BlockMask: convert it with SparseMask\.from_block_mask"):
         fa.attention(q, k, v, mask=create_block_mask(lambda b, h, q, k: q >= k, 1, 1, Q_LEN, K_LEN, device))
 
 

@@ -12,6 +12,7 @@ import torch
 from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
 
+from tests.support.patterns import random_pattern
 from tests.support.promises import MODES
 from tests.support.rig import Rig, has_hopper
 
@@ -47,6 +48,8 @@ def draw_variant(fuzz_seed, index):
     features = {name for name in COMMON + (() if on_hopper else PORTABLE_ONLY) if choice.random() < 0.35}
     if size == "many_samples":
         features -= {"packed"}
+    if index % 5 == 2:  # on each mode and family in turn
+        features = (features - {"packed", "mask"}) | {"sparse"}
     if "packed" in features:
         features -= {"key_mask", "query_mask"}
     dim = choice.choice(DIMS)
@@ -132,6 +135,12 @@ def draw_options(choice, rig, variant, q, k, gradient_size):
     if "mask" in on:
         mask = relaid(choice, rig.rand(*pair_shape()) < choice.choice([0.05, 0.5, 0.95]))
         options["mask"] = maybe_expanded(choice, mask, q.ndim)
+    if "sparse" in on:
+        shares = choice.choice([(0.35, 0.3), (0.0, 0.0), (0.5, 0.5), (0.7, 0.1)])
+        mask = random_pattern(
+            *pair_shape()[:-2], q_len, k_len, generator=rig.generator, device=rig.device, shares=shares
+        )
+        options |= {"mask": maybe_expanded(choice, mask, q.ndim - 2), "sparse": True}
     if "softcap" in on:
         options["softcap"] = choice.choice([0.5, 3.0, 50.0])
     if "alibi" in on:
@@ -148,6 +157,8 @@ def run_case(choice, rig, variant):
         batch += (SAMPLES_TO_FILL_GPU // (kv_heads * group * (1 + len(batch))),)
     sides = zip(variant.pair_axes, HOPPER_SIZES.get(variant.size, (0, 0)), strict=True)
     q_len, k_len = (draw_length(choice, rig.device, *side) for side in sides)
+    if "sparse" in variant.features and variant.size == "small":  # some edges of blocks
+        q_len, k_len = (length + choice.choice(rig.sized([0, 112], [0, 256])) for length in (q_len, k_len))
     dims = {"dim": variant.dim, "v_dim": variant.v_dim}
     q, k, v = rig.qkv(q_len, k_len, batch=batch, heads=kv_heads * group, kv_heads=kv_heads, **dims)
     grad_out = rig.randn(*q.shape[:-1], variant.v_dim)

@@ -1,0 +1,146 @@
+"""The pre-pass that turns a plain bool mask into a block-sparse one (`core/sparse_layout.py`), on the device.
+
+Every block has a place for its bits, used or not, so the size follows from the shape and nothing waits for the host.
+The result is scratch, and each pass makes it anew: layers share one bool mask, but would each save a quarter of it.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from fa_modules.core import sparse_layout
+from fa_modules.core.problem import Inputs
+from fa_modules.core.sparse_layout import block_count, table_words
+
+from ..arguments import ALIGNMENT, View, ceil_div, view_of
+from ..parts.sparse import BLOCK, FULL
+from ..runtime.script import Script
+
+_HIDDEN = tl.constexpr(sparse_layout.HIDDEN)
+_ROW_WORDS = tl.constexpr(sparse_layout.ROW_WORDS)
+_BIT_BLOCK_WORDS = tl.constexpr(sparse_layout.BIT_BLOCK_WORDS)
+_STATES_AT_ONCE = 256
+
+LEAST_LENGTH = 256  # below it, there is hardly a block to skip
+LEAST_SCORES = 2**25  # below it, two more launches cost the host what the GPU could gain
+_WIDEST_HEAD = 256  # the kernels for wider ones take only a bool mask
+
+
+@triton.jit
+def _plane_at(words: tl.tensor, plane: tl.tensor, query_blocks: tl.tensor, key_blocks: tl.tensor) -> tl.tuple:
+    """Where the queries' table, the keys' table and the bit blocks of one sample and head begin."""
+    blocks = query_blocks.to(tl.int64) * key_blocks
+    tables = (query_blocks + key_blocks + 4 * blocks + 3) // 4 * 4
+    start = words + plane * (tables + (1 + blocks) * _BIT_BLOCK_WORDS)
+    return start, start + query_blocks + 2 * blocks, start + tables
+
+
+@triton.jit(do_not_specialize=["inner", "heads", "q_len", "k_len"])
+def classify_blocks(
+    mask: View,
+    words: tl.tensor,
+    inner: tl.tensor,
+    heads: tl.tensor,
+    q_len: tl.tensor,
+    k_len: tl.tensor,
+    padded_k_len: tl.tensor,
+) -> None:
+    """One program for each block: writes its state into both tables and, if it is partial, its bits."""
+    query_blocks, key_blocks = tl.cdiv(q_len, BLOCK), tl.cdiv(k_len, BLOCK)
+    plane = (tl.program_id(0) // (query_blocks * key_blocks)).to(tl.int64)
+    block = tl.program_id(0) % (query_blocks * key_blocks)
+    query_block, key_block = block // key_blocks, block % key_blocks
+    steps = tl.arange(0, BLOCK)
+    queries, keys = (query_block * BLOCK + steps)[:, None], (key_block * BLOCK + steps)[None, :]
+
+    sample = plane // heads
+    start = (
+        sample // inner * mask.strides.outer + sample % inner * mask.strides.inner + plane % heads * mask.strides.head
+    )
+    pointers = mask.data + start + queries.to(tl.int64) * mask.strides.row + keys
+    # Rows are padded with zeros to 16 bytes, and a bound that is known to be aligned keeps the loads wide.
+    sees = (tl.load(pointers, mask=(queries < q_len) & (keys < padded_k_len), other=0) != 0).to(tl.int32)
+    visible = tl.sum(sees)
+    pairs = tl.minimum(q_len - query_block * BLOCK, BLOCK) * tl.minimum(k_len - key_block * BLOCK, BLOCK)
+    state = tl.where(visible == pairs, FULL, tl.where(visible == 0, _HIDDEN, 1 + block))
+
+    query_table, key_table, bit_blocks = _plane_at(words, plane, query_blocks, key_blocks)
+    tl.store(query_table + query_block * (1 + 2 * key_blocks) + 1 + key_blocks + key_block, state)
+    tl.store(key_table + key_block * (1 + 2 * query_blocks) + 1 + query_blocks + query_block, state)
+    if block == 0:
+        tl.store(bit_blocks + tl.arange(0, _BIT_BLOCK_WORDS), 0)
+    if state > _HIDDEN:
+        bits, in_row = bit_blocks + state.to(tl.int64) * _BIT_BLOCK_WORDS, tl.arange(0, _ROW_WORDS)
+        by_query = tl.sum(tl.reshape(sees << (keys & 31), (BLOCK, _ROW_WORDS, 32)), 2)
+        tl.store(bits + steps[:, None] * _ROW_WORDS + in_row[None, :], by_query)
+        by_key = tl.sum(tl.reshape(sees << (queries & 31), (_ROW_WORDS, 32, BLOCK)), 1)
+        tl.store(bits + (BLOCK + steps[None, :]) * _ROW_WORDS + in_row[:, None], by_key)
+
+
+@triton.jit(do_not_specialize=["query_blocks", "key_blocks"])
+def list_blocks(words: tl.tensor, query_blocks: tl.tensor, key_blocks: tl.tensor, STEP: tl.constexpr) -> None:
+    """One program for each row of either table: from its states, to its count and its slots."""
+    plane = (tl.program_id(0) // (query_blocks + key_blocks)).to(tl.int64)
+    index = tl.program_id(0) % (query_blocks + key_blocks)
+    query_table, key_table, _ = _plane_at(words, plane, query_blocks, key_blocks)
+    if index < query_blocks:
+        row, columns = query_table + index * (1 + 2 * key_blocks), key_blocks
+    else:
+        row, columns = key_table + (index - query_blocks) * (1 + 2 * query_blocks), query_blocks
+
+    count = tl.cast(0, tl.int32)
+    for start in range(0, columns, STEP):
+        blocks = start + tl.arange(0, STEP)
+        is_seen = (tl.load(row + 1 + columns + blocks, mask=blocks < columns, other=_HIDDEN) != _HIDDEN).to(tl.int32)
+        seen_before = count + tl.cumsum(is_seen, 0) - is_seen
+        # Hidden blocks fill the slots from the end, so that a kernel which reads ahead finds a block that exists.
+        slots = tl.where(is_seen != 0, seen_before, columns - 1 - (blocks - seen_before))
+        tl.store(row + 1 + slots, blocks, mask=blocks < columns)
+        count += tl.sum(is_seen, 0)
+    tl.store(row, count)
+
+
+def _pays(inputs: Inputs) -> bool:
+    mask = inputs.mask
+    if mask is None or inputs.cu_seqlens_q is not None or mask.stride()[-2] == 0:
+        return False
+    if max(inputs.q.shape[-1], inputs.v.shape[-1]) > _WIDEST_HEAD:
+        return False
+    scores = math.prod(inputs.q.shape[:-1]) * inputs.k.shape[-3]
+    return min(mask.shape[-2:]) >= LEAST_LENGTH and scores >= LEAST_SCORES
+
+
+def as_attended(script: Script, inputs: Inputs) -> Inputs:
+    """The inputs that the attention kernels get: where it pays, with room for a sparse mask in the bool one's place."""
+    mask: Any = inputs.mask
+    if not _pays(inputs):
+        return inputs
+    *leading, q_len, k_len = mask.shape
+    planes = [size if stride else 1 for size, stride in zip(leading, mask.stride(), strict=False)]
+    bit_blocks = 1 + block_count(q_len) * block_count(k_len)
+    shape = (*planes, 1, table_words(q_len, k_len) + bit_blocks * sparse_layout.BIT_BLOCK_WORDS)
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    words = dataclasses.replace(script.scratch.take(shape, torch.int32), strides=strides)
+    return inputs._replace(mask=None, sparse_mask=words)
+
+
+def with_block_lists(script: Script, inputs: Inputs) -> Inputs:
+    """`as_attended`, and the launches that fill the sparse mask."""
+    attended: Any = as_attended(script, inputs)
+    mask: Any = inputs.mask
+    if attended.mask is mask:
+        return inputs
+    words, (q_len, k_len) = attended.sparse_mask, mask.shape[-2:]
+    planes, (inner, heads) = math.prod(words.shape[:-2]), (1, *words.shape[:-2])[-2:]
+    query_blocks, key_blocks = block_count(q_len), block_count(k_len)
+    view = view_of(dataclasses.replace(mask, dtype=torch.int8), tokens=False)
+    sizes = inner, heads, q_len, k_len, ceil_div(k_len, ALIGNMENT) * ALIGNMENT
+    script.launch(classify_blocks, (planes * query_blocks * key_blocks,), view, words, *sizes, num_warps=8)
+    script.launch(
+        list_blocks, (planes * (query_blocks + key_blocks),), words, query_blocks, key_blocks, _STATES_AT_ONCE
+    )
+    return attended
