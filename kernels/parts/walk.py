@@ -66,7 +66,8 @@ def split_of(route: Walk, split: tl.tensor, splits: tl.tensor) -> tl.tuple:
 def visit_start(route: Walk, step: tl.tensor, TILE: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
     if route.blocks.dtype.is_ptr():
         tiles_per_block: tl.constexpr = BLOCK // TILE
-        tile = tl.load(route.blocks + step // tiles_per_block) * tiles_per_block + step % tiles_per_block
+        slot = step // tiles_per_block
+        tile = (tl.load(route.blocks + slot) - slot) * tiles_per_block + step
     else:
         tile = route.first + step
         if MASKED:
