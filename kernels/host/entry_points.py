@@ -64,7 +64,7 @@ FORWARD_STEPS = (_find_spans, _cast_inputs, partial(families.attend, "forward"))
 
 def _write_forward(script: Script, options: Options) -> None:
     inputs, _ = _apart(script.given)
-    plan = Plan(script, with_block_lists(script, inputs), options)
+    plan = Plan(script, with_block_lists(script, inputs, options), options)
     out, saved, *lse = (script.result(*result) for result in forward_results(inputs, options))
     job = Forward(plan, bind(plan, saved), out, lse[0] if lse else None)
     for step in FORWARD_STEPS:
@@ -122,7 +122,7 @@ BACKWARD_STEPS = (_cast_grad_out, partial(families.attend, "backward"), _differe
 
 def _write_backward(script: Script, options: Options) -> None:
     inputs, (out, saved, grad_out, grad_lse, lse_absmax, grad_bias) = _apart(script.given)
-    plan = Plan(script, with_block_lists(script, inputs), options)
+    plan = Plan(script, with_block_lists(script, inputs, options), options)
     gradient = Gradient(_view_for(plan, grad_out), grad_lse, lse_absmax, new_rows(script.scratch, inputs, planes=1))
     grad_q, grad_k, grad_v = (script.result(x.shape, x.dtype) for x in (inputs.q, inputs.k, inputs.v))
     job = Backward(plan, bind(plan, saved), out, grad_out, gradient, (grad_q, grad_k, grad_v), grad_bias)
@@ -137,7 +137,7 @@ def _prepare_tangent(tensors: Tensors, options: Options) -> Tensors:
 
 def _write_tangent(script: Script, options: Options) -> None:
     inputs, (out, saved, q_dot, k_dot, v_dot, bias_dot, bias_absmax) = _apart(script.given)
-    plan = Plan(script, with_block_lists(script, inputs), options)
+    plan = Plan(script, with_block_lists(script, inputs, options), options)
     call = bind(plan, saved)
     q, k, v = (_view_for(plan, x) for x in (q_dot, k_dot, v_dot))
     if plan.variant.scaled:

@@ -13,10 +13,11 @@ import triton
 import triton.language as tl
 
 from fa_modules.core import sparse_layout
-from fa_modules.core.problem import Inputs
+from fa_modules.core.problem import Inputs, Options
 from fa_modules.core.sparse_layout import block_count, table_words
 
 from ..arguments import ALIGNMENT, View, ceil_div, view_of
+from ..parts.mask_rules import MaskRules, mask_rules, reach, read_rules
 from ..parts.sparse import BLOCK, FULL
 from ..runtime.script import Script
 
@@ -48,8 +49,12 @@ def classify_blocks(
     q_len: tl.tensor,
     k_len: tl.tensor,
     padded_k_len: tl.tensor,
+    rules: MaskRules,
 ) -> None:
-    """One program for each block: writes its state into both tables and, if it is partial, its bits."""
+    """One program for each block: writes its state into both tables and, if it is partial, its bits.
+
+    A block that the causal mask or the window hides is not read, and is hidden here too.
+    """
     query_blocks, key_blocks = tl.cdiv(q_len, BLOCK), tl.cdiv(k_len, BLOCK)
     plane = (tl.program_id(0) // (query_blocks * key_blocks)).to(tl.int64)
     block = tl.program_id(0) % (query_blocks * key_blocks)
@@ -62,8 +67,12 @@ def classify_blocks(
         sample // inner * mask.strides.outer + sample % inner * mask.strides.inner + plane % heads * mask.strides.head
     )
     pointers = mask.data + start + queries.to(tl.int64) * mask.strides.row + keys
+    rules, tile = read_rules(rules), (query_block * BLOCK, query_block * BLOCK + BLOCK)
+    low, high, _, _ = reach(rules, (k_len - q_len) * rules.bottom_right, tile, (0, k_len), False)
+    in_reach = (low < key_block * BLOCK + BLOCK) & (high > key_block * BLOCK)
     # Rows are padded with zeros to 16 bytes, and a bound that is known to be aligned keeps the loads wide.
-    sees = (tl.load(pointers, mask=(queries < q_len) & (keys < padded_k_len), other=0) != 0).to(tl.int32)
+    exists = (queries < q_len) & (keys < padded_k_len)
+    sees = (tl.load(pointers, mask=exists & in_reach, other=0) != 0).to(tl.int32)
     visible = tl.sum(sees)
     pairs = tl.minimum(q_len - query_block * BLOCK, BLOCK) * tl.minimum(k_len - key_block * BLOCK, BLOCK)
     state = tl.where(visible == pairs, FULL, tl.where(visible == 0, _HIDDEN, 1 + block))
@@ -128,7 +137,7 @@ def as_attended(script: Script, inputs: Inputs) -> Inputs:
     return inputs._replace(mask=None, sparse_mask=words)
 
 
-def with_block_lists(script: Script, inputs: Inputs) -> Inputs:
+def with_block_lists(script: Script, inputs: Inputs, options: Options) -> Inputs:
     """`as_attended`, and the launches that fill the sparse mask."""
     attended: Any = as_attended(script, inputs)
     mask: Any = inputs.mask
@@ -138,7 +147,7 @@ def with_block_lists(script: Script, inputs: Inputs) -> Inputs:
     planes, (inner, heads) = math.prod(words.shape[:-2]), (1, *words.shape[:-2])[-2:]
     query_blocks, key_blocks = block_count(q_len), block_count(k_len)
     view = view_of(dataclasses.replace(mask, dtype=torch.int8), tokens=False)
-    sizes = inner, heads, q_len, k_len, ceil_div(k_len, ALIGNMENT) * ALIGNMENT
+    sizes = inner, heads, q_len, k_len, ceil_div(k_len, ALIGNMENT) * ALIGNMENT, mask_rules(options, q_len, k_len)
     script.launch(classify_blocks, (planes * query_blocks * key_blocks,), view, words, *sizes, num_warps=8)
     script.launch(
         list_blocks, (planes * (query_blocks + key_blocks),), words, query_blocks, key_blocks, _STATES_AT_ONCE

@@ -20,3 +20,17 @@ def rig(request, device, kernel_calls):
     yield Rig(family, mode, device, kernel_calls)
     if device.type == "cuda":
         torch.cuda.empty_cache()  # other workers share the card
+
+
+@pytest.fixture
+def prepasses(monkeypatch):
+    """Makes the pre-pass of a bool mask pay at any size, and counts the passes that get it."""
+    from fa_modules.kernels.prepass import block_lists
+    from fa_modules.kernels.runtime import program
+
+    taken, table_words = [], block_lists.table_words
+    for name in ("LEAST_LENGTH", "LEAST_SCORES"):
+        monkeypatch.setattr(block_lists, name, 2)
+    monkeypatch.setattr(block_lists, "table_words", lambda *lengths: taken.append(lengths) or table_words(*lengths))
+    monkeypatch.setattr(program, "_programs", {})
+    return taken

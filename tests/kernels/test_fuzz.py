@@ -140,7 +140,7 @@ def draw_options(choice, rig, variant, q, k, gradient_size):
         mask = random_pattern(
             *pair_shape()[:-2], q_len, k_len, generator=rig.generator, device=rig.device, shares=shares
         )
-        options |= {"mask": maybe_expanded(choice, mask, q.ndim - 2), "sparse": True}
+        options |= {"mask": maybe_expanded(choice, mask, q.ndim - 2), "sparse": choice.random() < 0.6}
     if "softcap" in on:
         options["softcap"] = choice.choice([0.5, 3.0, 50.0])
     if "alibi" in on:
@@ -182,7 +182,10 @@ def run_case(choice, rig, variant):
     rig.check(**tensors, slack=SLACK, **options)
 
 
-def test_against_float64(variant, device, kernel_calls, pytestconfig):
+def test_against_float64(variant, device, kernel_calls, pytestconfig, request):
+    if "sparse" in variant.features:
+        request.getfixturevalue("prepasses")  # for the patterns that go in as bool tensors
+
     @seed(f"{pytestconfig.getoption('--fuzz-seed')} {variant}")
     @settings(
         max_examples=CASES_PER_VARIANT if pytestconfig.getoption("--fuzz-cases") else QUICK_CASES,

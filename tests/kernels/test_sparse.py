@@ -6,7 +6,8 @@ import torch
 pytest.importorskip("triton")
 
 import fa_modules
-from fa_modules.core.problem import Inputs
+from fa_modules.core.problem import Inputs, Options
+from fa_modules.core.sparse_layout import block_states
 from fa_modules.kernels.host.alignment import readable_inputs
 from fa_modules.kernels.prepass import block_lists
 from fa_modules.kernels.runtime import program
@@ -16,29 +17,18 @@ from tests.support.rig import has_hopper, in_turns, only
 from tests.support.watch import PoisonedBuffers
 
 
-@pytest.fixture
-def prepasses(monkeypatch):
-    """Makes the pre-pass pay at any size, and counts the passes that get it."""
-    taken, table_words = [], block_lists.table_words
-    for name in ("LEAST_LENGTH", "LEAST_SCORES"):
-        monkeypatch.setattr(block_lists, name, 2)
-    monkeypatch.setattr(block_lists, "table_words", lambda *lengths: taken.append(lengths) or table_words(*lengths))
-    monkeypatch.setattr(program, "_programs", {})
-    return taken
-
-
 def pattern_for(rig, q, k, *planes):
     return random_pattern(*planes, q.shape[-3], k.shape[-3], generator=rig.generator, device=rig.device)
 
 
-def listed(mask):
+def listed(mask, **options):
     """What the pre-pass makes of `[*batch, heads, q_len, k_len]`."""
     *batch, heads, q_len, k_len = mask.shape
     q, k = (torch.empty(*batch, length, heads, 8, device=mask.device) for length in (q_len, k_len))
 
     def write(script, _):
         script.scratch.take = script.result
-        block_lists.with_block_lists(script, Inputs(*script.given))
+        block_lists.with_block_lists(script, Inputs(*script.given), Options(1.0, "fp32", q.dtype, **options))
 
     routine = program.Routine(lambda tensors, _: readable_inputs(Inputs(*tensors), reads_tokens=False), write)
     with PoisonedBuffers():
@@ -55,6 +45,15 @@ def test_the_prepass_describes_the_mask(shape, device, prepasses, monkeypatch):
 def test_the_prepass_takes_any_strides_and_repeats_nothing(device, prepasses):
     mask = random_pattern(2, 1, 200, 150, device=device).mT
     assert_describes(listed(mask.expand(-1, 3, -1, -1)), mask)
+
+
+def test_the_prepass_hides_the_blocks_outside_the_window(device, prepasses):
+    mask = torch.ones(1, 256, 512, dtype=torch.bool, device=device)
+    words = listed(mask, window_left=1, window_right=0, bottom_right=True)
+    assert block_states(words, 256, 512).tolist() == [[[0, -1, -1, 0], [0, 0, -1, -1]]]
+    assert block_states(listed(mask, window_left=0, window_right=1), 256, 512).tolist() == [
+        [[-1, -1, 0, 0], [0, -1, -1, 0]]
+    ]
 
 
 @in_turns("form", {"sparse": "sparse", "bool": "bool"})
