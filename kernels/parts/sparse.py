@@ -31,6 +31,19 @@ def table_row(call: Call, seq: SeqInfo, start: tl.tensor, OF_KEYS: tl.constexpr)
 
 
 @triton.jit
+def listed_before(blocks: tl.tensor, count: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """How many of the `count` rising indices at `blocks` lie below `limit`."""
+    low = tl.cast(0, tl.int32)
+    high = count
+    while low < high:
+        middle = (low + high) // 2
+        is_below = tl.load(blocks + middle) < limit
+        low = tl.where(is_below, middle + 1, low)
+        high = tl.where(is_below, high, middle)
+    return low
+
+
+@triton.jit
 def _bit_rows(call: Call, seq: SeqInfo, state: tl.tensor, positions: tl.tensor, OF_KEYS: tl.constexpr) -> tl.tensor:
     query_blocks, key_blocks = _block_counts(seq)
     tables = (query_blocks + key_blocks + 4 * query_blocks * key_blocks + 3) // 4 * 4

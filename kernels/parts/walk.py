@@ -8,7 +8,7 @@ import triton.language as tl
 from ..arguments import Call
 from .mask_rules import reach
 from .sequences import SeqInfo
-from .sparse import BLOCK, table_row
+from .sparse import BLOCK, listed_before, table_row
 
 
 class Walk(NamedTuple):
@@ -49,7 +49,12 @@ def walk(
     count = tl.where((own_start >= own_end) | in_gap | (low >= high), 0, last - first - skip)
     if V.sparse:
         row = table_row(call, seq, start, OF_KEYS)
-        count, blocks = tl.where(count > 0, tl.load(row) * (BLOCK // OTHER), 0), row + 1
+        blocks, listed = row + 1, tl.load(row)
+        if V.window or (V.query_mask if OF_KEYS else V.key_mask):
+            too_early = listed_before(blocks, listed, low // BLOCK)
+            listed = listed_before(blocks, listed, (high + (BLOCK - 1)) // BLOCK) - too_early
+            blocks += too_early
+        count = tl.where(count > 0, listed * (BLOCK // OTHER), 0)
     else:
         blocks = first  # never read
     return Walk(first, count, skip_from, skip, solid_start, solid_end, other.gap_start < other.end, blocks)

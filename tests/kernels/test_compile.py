@@ -52,7 +52,9 @@ class TestBothTritons:
         assert {"choose_hi_lo", "attention_key_grad", "attention_bias_grad", "attention_tangent"} <= set(kernels)
 
     def test_the_block_lists_of_a_bool_mask_compile(self, oldest):
-        kernels = uninterpreted("compiling.kernels_of", 90, 64, lengths=[4096, 4090], tensors=["mask"], oldest=oldest)
+        kernels = uninterpreted(
+            "compiling.kernels_of", 90, 64, lengths=[4096, 4090], tensors=["mask"], window_right=0, oldest=oldest
+        )
         assert {"classify_blocks", "list_blocks", "hopper_forward", "hopper_backward"} <= set(kernels)
 
     def test_wide_heads_compile(self, oldest):

@@ -66,7 +66,7 @@ def test_a_random_pattern(rig, form, prepasses):
     assert bool(prepasses) == (form == "bool")
 
 
-@only("bf16")
+@only("bfloat_inputs")
 def test_hidden_blocks_are_never_read(rig):
     q, k, v = rig.qkv(130, 260)
     mask = pattern_for(rig, q, k, 1, 1)
@@ -76,6 +76,19 @@ def test_hidden_blocks_are_never_read(rig):
     v[:, 128:256] = torch.nan
     poisoned = rig.run(q, k, v, grad_out, mask=sparse)
     assert torch.equal(poisoned["out"], clean["out"]) and poisoned["dq"].isfinite().all()
+
+
+@only("bfloat_inputs")
+def test_a_window_and_padding_still_skip_blocks(rig):
+    q, k, v = rig.qkv(3, 390)
+    key_mask = torch.arange(k.shape[1], device=rig.device)[None] < k.shape[1] - 6
+    options = {"causal": "bottom_right", "window": (130, None), "key_mask": key_mask}
+    mask = torch.ones(1, 1, q.shape[1], k.shape[1], dtype=torch.bool, device=rig.device)
+    grad_out = rig.randn(*q.shape)
+    clean = rig.check(q, k, v, grad_out, mask=mask, sparse=True, **options)
+    v[:, :128] = torch.nan  # before the window of every query
+    options["mask"] = fa_modules.SparseMask.from_dense(mask)
+    assert torch.equal(rig.run(q, k, v, grad_out, **options)["out"], clean["out"])
 
 
 def test_forward_mode_through_the_prepass(device, prepasses, kernel_calls):
