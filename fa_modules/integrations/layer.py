@@ -5,9 +5,10 @@ gradient checkpointing meets it again when it recomputes, and nothing outside th
 """
 
 import functools
+import inspect
 import warnings
 from collections.abc import Callable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, ClassVar, TypeVar, cast
 
 from torch import nn
@@ -36,6 +37,12 @@ class Swapped(nn.Module):
         return ", ".join(filter(None, [super().extra_repr(), f"fa_modules={self.attention_options}"]))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        if (
+            self.stock_class.__reduce__ is not object.__reduce__
+        ):  # it has its own way, as NVIDIA's persistent classes do
+            stock = object.__new__(self.stock_class)
+            vars(stock).update({name: value for name, value in vars(self).items() if name != "attention_options"})
+            return _swapped_again, (stock, self.mixin, self.attention_options)
         # The class is made at run time, so pickle can't find it by name.
         return _blank_layer, (self.stock_class, self.mixin), self.__getstate__()
 
@@ -99,13 +106,29 @@ def _swapped_class(stock: type[nn.Module], mixin: type[Swapped]) -> type[Swapped
     # A mixin that extends a library's class goes below the user's subclass of it, whose super() then reaches ours.
     replaced = next(base for base in mixin.__mro__ if not issubclass(base, Swapped))
     bases = (mixin, stock) if replaced in (nn.Module, stock) else (stock, mixin)
+    members = {"stock_class": stock, "mixin": mixin, "__module__": stock.__module__}
+    if not mixin.is_certain:
+        members["forward"] = _with_signature_of(stock.forward, mixin.forward)
     # The name stays, because libraries go by it to shard, offload, compile and save.
-    return type(stock.__name__, bases, {"stock_class": stock, "mixin": mixin, "__module__": stock.__module__})
+    return type(stock.__name__, bases, members)
+
+
+def _with_signature_of(model: Callable[..., Any], function: Any) -> Any:
+    """Trainers read the signature of `forward`, to decide what to pass."""
+    copy: Any = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    copy.__signature__ = inspect.signature(model)
+    return copy
 
 
 def _blank_layer(stock: type[nn.Module], mixin: type[Swapped]) -> Swapped:
     """Pickles refer to this function and to the mixins by name."""
     return object.__new__(_swapped_class(stock, mixin))
+
+
+def _swapped_again(layer: nn.Module, mixin: type[Swapped], options: dict[str, Any]) -> nn.Module:
+    """Pickles refer to this function by name."""
+    swap_layer(layer, mixin, options)
+    return layer
 
 
 def _saved_forwards(layer: nn.Module) -> list[str]:

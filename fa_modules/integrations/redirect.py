@@ -77,7 +77,7 @@ class Redirect(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.traced is not None or is_compiling():  # an eager layer may call a compiled function
             return with_side_effects(self._trace, func, args, kwargs or {})
-        if func in _INTERCEPTED:
+        if func in _INTERCEPTED and all(issubclass(kind, Tensor) for kind in types):  # not torch.fx's proxies
             return self._intercept(func, args, kwargs or {})
         return func(*args, **kwargs) if kwargs else func(*args)  # nearly every operation of the layer: keep it short
 

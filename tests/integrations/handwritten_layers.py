@@ -127,6 +127,11 @@ def softly_filled(layer, q, k, v):
     return (q @ k.transpose(2, 3) * SCALE).masked_fill(~layer.keep[:, None, None], -2.0).softmax(-1) @ v
 
 
+def scaled_after_the_maximum(layer, q, k, v):
+    scores = q @ k.transpose(2, 3) * SCALE
+    return ((scores - scores.amax(-1, keepdim=True)) * layer.bias[:, :1]).softmax(-1) @ v
+
+
 def changed_through_a_view(layer, q, k, v):
     scores = q @ k.transpose(2, 3) * SCALE
     scores.view(-1, LENGTH).mul_(3)
@@ -152,7 +157,7 @@ class Doubling(torch.autograd.Function):
 
 def through_a_custom_function(layer, q, k, v):
     scores = q @ k.transpose(2, 3) * SCALE
-    scores.add_(layer.bias)
+    scores.transpose(2, 3).add_(layer.bias)
     return Doubling.apply(scores).softmax(-1) @ v
 
 
@@ -170,6 +175,7 @@ NEAR_MISSES = {
     gated_map: "map goes through mul",
     capped: "goes through tanh",
     softly_filled: "leaves the masked keys some weight",
+    scaled_after_the_maximum: "after subtracting their maximum",
     changed_through_a_view: "goes through",
     changed_through_data: "goes through data",
     through_a_custom_function: "goes through mul",

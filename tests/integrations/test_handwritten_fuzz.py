@@ -80,7 +80,7 @@ class Program:
             return x * self.tensor(self.axes, "h").exp()
         if name == "bias":
             bias = self.tensor(self.axes, self.some_axes())
-            return self.pick(lambda: x + bias, lambda: bias + x, lambda: x - bias, lambda: x.add_(bias.detach()))()
+            return self.pick(lambda: x + bias, lambda: bias + x, lambda: x - bias, lambda: x.add_(bias))()
         if name == "padding":
             return x + -30.0 * self.hidden()
         if name == "fill" and not self.is_masked:

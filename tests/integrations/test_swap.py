@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import inspect
 import io
 import pickle
 import subprocess
@@ -269,6 +270,37 @@ def test_another_librarys_patch_runs(monkeypatch, calls):
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *args, **kwargs: 0 * stock(*args, **kwargs))
     with pytest.warns(UserWarning, match="has been replaced"):
         assert not run(model).any() and not calls
+
+
+def test_a_watched_layer_keeps_its_signature_and_can_be_traced():
+    model, x = nn.Sequential(Unpacked()), torch.randn(2, 5, 8)
+    swap_attention(model)
+    assert list(inspect.signature(model[0].forward).parameters) == ["x"]
+    torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), Unpacked()(x))
+
+
+class Unpacked(nn.Module):
+    def forward(self, x):
+        return torch.bmm(torch.bmm(x, x.transpose(1, 2)).softmax(-1), x)
+
+
+def rebuilt(state):
+    class Persistent(Unpacked):
+        """Pickle can't find this class by its name."""
+
+        def __reduce__(self):
+            return rebuilt, (vars(self),)
+
+    layer = Persistent()
+    vars(layer).update(state)
+    return layer
+
+
+def test_a_layer_that_pickles_in_its_own_way(calls):
+    layer = rebuilt({})
+    swap_attention(layer, backend="reference")
+    pickle.loads(pickle.dumps(layer))(torch.randn(2, 5, 8))
+    assert len(calls) == 1
 
 
 class OnOurs(Causal):

@@ -5,6 +5,7 @@ mean what they did.
 """
 
 import contextlib
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -55,6 +56,7 @@ class DeferredChain(Chain):
         left, right, addend = self.product.left.tensor, self.product.right.tensor, self.product.addend
         self.device = left.device
         self.learned = [x for x in (left, right, addend) if x is not None and x.requires_grad]
+        self.tensors: list[weakref.ref[Deferred]] = []
         self.is_inference = torch.is_inference_mode_enabled()
         self.saving_hook = saved_tensors_pack_hook()
         self.recover_dropout: Callable[[], Tensor] | None = None
@@ -67,8 +69,6 @@ class DeferredChain(Chain):
         self.calls = deque([Call(func, args, kwargs, self.newest, autocast_dtype(self.device), None)])
 
     def defer(self, func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> tuple[Step, Slot] | None:
-        if name in _ADDS_IN_PLACE and self._is_view() and any(getattr(x, "requires_grad", False) for x in args):
-            return None  # the tensor that it is a view of would have to learn of the new gradient
         noted = self.extend(name, args, kwargs)
         if noted is not None and noted[0].kind != "none":
             step, result = noted
@@ -77,10 +77,6 @@ class DeferredChain(Chain):
                 self.learned = [*self.learned, step.operand] if step.operand.requires_grad else self.learned
             self.calls.append(Call(func, args, kwargs, result, autocast_dtype(self.device), step))
         return noted
-
-    def _is_view(self) -> bool:
-        kinds = [step.kind for step in self.steps if not step.in_place]
-        return bool(kinds) and kinds[-1] in ("permute", "reshape", "copy")
 
     def attend(self, fused: Fused) -> Tensor:
         if fused.arguments["dropout_p"] > 0 and not (fused.q.is_cuda and torch.cuda.is_current_stream_capturing()):
@@ -116,9 +112,6 @@ class DeferredChain(Chain):
             else torch.autocast(self.device.type, call.autocast, bool(call.autocast))
         ):
             call.result.value = call.func(*args, **kwargs)
-
-
-_ADDS_IN_PLACE = ("add_", "sub_", "mul_", "div_", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__")
 
 
 def _as_noted(argument: Any, step: Step) -> Any:
@@ -168,7 +161,7 @@ class Deferred(Tensor):
         return _call(func, args, kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """For callers below Python, such as TorchScript. Autograd has seen the call already, and `_Link` serves it."""
         return _call_operator(func, args, kwargs or {})
 
@@ -194,7 +187,9 @@ class Deferred(Tensor):
         if noted[1] is not self.slot:
             return new_deferred(chain, noted[1])
         if chain.learned is not learned:
-            self._link(chain.learned)
+            for reference in chain.tensors:  # any of them may be a view of this one
+                if (x := reference()) is not None:
+                    x._link(chain.learned)
         return self
 
     def value(self, name: str, is_unseen: bool = False) -> Tensor:
@@ -226,6 +221,7 @@ class Deferred(Tensor):
 def new_deferred(chain: DeferredChain, slot: Slot) -> Deferred:
     x = tensor_without_storage(Deferred, slot.shape, dtype=slot.dtype, device=slot.device)
     x.chain, x.slot, x.node, x.edge = chain, slot, None, []
+    chain.tensors.append(weakref.ref(x))
     if chain.learned:
         x._link(chain.learned)
     return x

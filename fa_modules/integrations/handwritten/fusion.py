@@ -81,6 +81,8 @@ class Weights:
 
         if any(term.is_fill for term in self.terms):
             return "it multiplies its masked scores by a tensor"
+        if self.key_dim is not None and factor.shape[self.key_dim] != 1:
+            return "it scales each key's scores after subtracting their maximum"
         if fits(self.left):
             self.left = self.left * factor[..., None]
         elif fits(self.right):

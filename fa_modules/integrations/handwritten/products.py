@@ -72,13 +72,14 @@ def parse_product(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> P
         args = (_with_letters(args[-1]), *args[:-1])
     if name == "einsum":
         operands = args[1] if len(args) == 2 and isinstance(args[1], list | tuple) else args[1:]
-        return _product(args[0], *operands, True) if len(operands) == 2 and isinstance(args[0], str) else None
+        is_pair = len(operands) == 2 and isinstance(args[0], str)
+        return _product(args[0], operands[0], operands[1], is_einsum=True) if is_pair else None
     if len(args) != 2 or name == "baddbmm":
         return None
     rank = {"mm": 2, "bmm": 3}.get(name)
     if rank and not all(getattr(x, "ndim", 0) == rank and x.shape[:-2] == args[0].shape[:-2] for x in args):
         return None
-    return _product("...ij,...jk->...ik", *args, False)
+    return _product("...ij,...jk->...ik", args[0], args[1], is_einsum=False)
 
 
 def broadcasts_to(x: Tensor, shape: tuple[int, ...]) -> bool:
