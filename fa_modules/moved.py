@@ -14,7 +14,6 @@ MOVED = {
     "blockwise": "backends.derivatives",
     "checks": "core.checks",
     "chunked": "backends.chunked",
-    "core.request": "core.problem",
     "dispatch": "backends.dispatch",
     "explanation": "backends.explanation",
     "fallback": "backends.fallback",

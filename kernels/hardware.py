@@ -41,6 +41,6 @@ def made_current(device: torch.device) -> AbstractContextManager[Any]:
 def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":
         return _INTERPRETER
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     capability = properties.major * 10 + properties.minor
     return Gpu(capability, properties.multi_processor_count, properties.shared_memory_per_block_optin)

@@ -1,5 +1,6 @@
 """The tests run on the GPU when there is one, and else in Triton's interpreter."""
 
+import gc
 import importlib.util
 import os
 
@@ -7,6 +8,10 @@ import pytest
 import torch
 
 from tests.support.older_gpu import pose_as
+
+gc.set_threshold(
+    50_000
+)  # the interpreter and the compilers make so many objects that collecting takes a tenth of a run
 
 HAS_GPU = torch.cuda.is_available()
 

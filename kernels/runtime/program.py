@@ -14,7 +14,7 @@ from fa_modules.core.torch_internals import empty_on_gpu
 from ..arguments import ALIGNMENT
 from ..hardware import made_current
 from . import compiler
-from .buffers import is_descriptor, with_tensors
+from .buffers import Buffer, is_descriptor, with_tensors
 from .driver import DirectLaunches, ensure_context
 from .script import Script
 
@@ -62,9 +62,8 @@ class Program:
         self._device = script.device
         self._gpu = script.device.index if script.device.type == "cuda" else None
         self._has_scratch = script.scratch.size > 0
-        buffers = [((script.scratch.size,), torch.uint8)] if self._has_scratch else []
-        buffers += [(result.shape, result.dtype) for result in script.results]
-        self._allocations = [(shape, _contiguous_strides(shape), dtype) for shape, dtype in buffers]
+        scratch = [Buffer(0, (script.scratch.size,), torch.uint8)] if self._has_scratch else []
+        self._allocations = [(x.shape, _contiguous_strides(x.shape), x.dtype) for x in (*scratch, *script.results)]
         self._launch_all = launcher_for(script)
 
     def run(self, given: Tensors) -> list[Tensor]:

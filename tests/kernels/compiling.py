@@ -1,10 +1,12 @@
 """Compiles kernels for an absent GPU. See `uninterpreted`."""
 
 import contextlib
+from pathlib import Path
 from unittest import mock
 
 import torch
 from triton.backends.nvidia import compiler
+from triton.compiler import compiler as pipeline
 
 from fa_modules.core.problem import Inputs, Options
 from fa_modules.kernels import api
@@ -21,14 +23,23 @@ class Allocated(Exception):
 
 
 def shared_memory(entry, capability):
-    needs = []
+    """The answer is kept in Triton's cache, under its hash of the kernel's source, its options and the compiler."""
+    needs, caches, cache_of = [], [], pipeline.get_cache_manager
     compile_kernel, backend = our_compiler.compile_kernel, compiler.CUDABackend
 
     def stop(earlier_passes, *_):
         module = make_llir.call_args.args[1]
         earlier_passes.run(module, "allocate")
         needs.append(module.get_int_attr("ttg.shared"))
+        caches[-1].put(str(needs[-1]), "shared_memory", binary=False)
         raise Allocated
+
+    def look_up(key):
+        caches.append(cache_of(key))
+        if known := caches[-1].get_file("shared_memory"):
+            needs.append(int(Path(known).read_text()))
+            raise Allocated
+        return caches[-1]
 
     def compile_partly(*arguments):
         with contextlib.suppress(Allocated):
@@ -37,6 +48,7 @@ def shared_memory(entry, capability):
     with (
         mock.patch.object(backend, "make_llir", autospec=True, side_effect=backend.make_llir) as make_llir,
         mock.patch.object(compiler.nvidia.passes.ttgpuir, "add_to_llvmir", stop),
+        mock.patch.object(pipeline, "get_cache_manager", look_up),
         mock.patch.object(our_compiler, "compile_kernel", compile_partly),
         compiling_for(capability, only=entry.kernel),
     ):

@@ -1,5 +1,6 @@
 """Runs a function in a process of its own, since one that interprets kernels can't compile them."""
 
+import gc
 import importlib
 import json
 import os
@@ -29,7 +30,9 @@ def uninterpreted(function, *arguments, oldest=False, **keywords):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # as in conftest.py
     function, arguments, keywords = json.loads(sys.argv[1])
     module, name = function.split(".")
     result = getattr(importlib.import_module(f"tests.kernels.{module}"), name)(*arguments, **keywords)
-    print(json.dumps([sys.modules["triton"].__version__, result]))
+    print(json.dumps([sys.modules["triton"].__version__, result]), flush=True)
+    gc.freeze()  # or Python would search all of PyTorch for cycles on its way out
