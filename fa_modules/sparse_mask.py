@@ -85,7 +85,8 @@ class SparseMask:
         def read(planes: slice, queries: slice, keys: slice) -> Tensor:
             def in_piece(plane: Tensor, _: Tensor, query: Tensor, key: Tensor) -> Tensor:
                 plane = plane + planes.start
-                return _checked(mask_mod(plane // shape[1], plane % shape[1], query + queries.start, key + keys.start))
+                answer = mask_mod(plane // shape[1], plane % shape[1], query + queries.start, key + keys.start)
+                return _checked(answer, target)
 
             sizes = [part.stop - part.start for part in (planes, queries, keys)]
             return create_mask(in_piece, sizes[0], 1, sizes[1], sizes[2], target)[:, 0]
@@ -139,6 +140,7 @@ class SparseMask:
         return f"SparseMask({facts})"
 
 
+torch.serialization.add_safe_globals([SparseMask])  # or a checkpoint that holds one would not load
 register_container(
     SparseMask,
     lambda mask: ([mask.words], [mask.q_len, mask.k_len]),
@@ -163,14 +165,17 @@ def _encoded(read: ReadPiece, shape: tuple[int, ...], device: torch.device) -> T
     if device.type == "meta":
         raise ValueError("a SparseMask is built from values, which the meta device lacks: build it on a real device")
     *leading, q_len, k_len = shape
-    words = encode(read, math.prod(leading), q_len, k_len, device)
+    with torch.inference_mode(False):  # a mask that a validation step builds and keeps must serve training too
+        words = encode(read, math.prod(leading), q_len, k_len, device)
     return words.view(*leading, 1, words.shape[-1])
 
 
-def _checked(answer: Any) -> Tensor:
+def _checked(answer: Any, device: torch.device) -> Tensor:
     if not isinstance(answer, Tensor) or answer.dtype != torch.bool or answer.ndim > 0:
         got = f"{answer.dtype} {list(answer.shape)}" if isinstance(answer, Tensor) else type(answer).__name__
         raise TypeError(f"mask_mod must return a bool tensor of one value for each pair, got {got}")
+    if answer.device != device:
+        raise ValueError(f"mask_mod answers on {answer.device}, and the mask is built on {device}: pass device=")
     return answer
 
 

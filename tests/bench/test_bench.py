@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 
-from fa_modules.bench import blocks, layers, peers, report, results, summary
+from fa_modules.bench import blocks, layers, peers, report, results, sparsity, summary
 from fa_modules.bench.__main__ import main
 from fa_modules.bench.contenders import Contender
 from fa_modules.bench.problem import make_problem
@@ -146,6 +146,14 @@ def test_results_of_one_device_join_and_the_later_row_counts():
     assert results.join([file("H100", old, peer), file("H100", new)])["rows"] == [new, peer]
     with pytest.raises(ValueError, match="different devices can't be compared, got H100 and H200"):
         results.join([file("H100", old), file("H200", new)])
+
+
+def test_masks_are_checked_and_timed_in_both_forms(device, kernel_calls):
+    workload = sparsity.DOCUMENTS[1].tiny()
+    checked = sparsity.check(device, workload, "flash")
+    assert "failure" not in checked and {"dk, sparse", "dk, bool"} <= checked["errors"].keys()
+    row = {"part": "masks", "workload": workload.name} | sparsity.measure(device, workload, "flash")
+    assert "| documents-2 | 100% |" in " ".join(report._masks({"rows": [row]}).split())
 
 
 def test_a_run_can_be_rebuilt_from_its_json(tmp_path, kernel_calls):

@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch.nn.attention.flex_attention import BlockMask, and_masks, create_block_mask, create_mask
+from torch.nn.attention.flex_attention import BlockMask, and_masks, create_block_mask, create_mask, noop_mask
 
 import fa_modules as fa
 from fa_modules import SparseMask
@@ -113,11 +113,17 @@ def test_a_block_mask_hides_what_it_does_not_list(device):
 def test_it_can_be_stored_copied_and_moved(device):
     _, dense, mask = small_problem(device)
     torch.save(mask, file := io.BytesIO())
-    loaded = torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=False)
+    loaded = torch.load(io.BytesIO(file.getvalue()), map_location="cpu")
     for other in (loaded, pickle.loads(pickle.dumps(mask)), copy.deepcopy(mask), mask.to("cpu").to(device)):
         assert torch.equal(other.to_dense().to(device), dense)
     assert repr(loaded) == "SparseMask(shape=[1, 1, 130, 140], device='cpu', blocks: 1 full, 2 partial, 1 hidden)"
     assert repr(mask.to("meta")) == "SparseMask(shape=[1, 1, 130, 140], device='meta')"
+
+
+def test_one_built_in_inference_mode_can_be_saved_for_a_backward(device):
+    with torch.inference_mode():
+        masks = SparseMask.from_dense(make_mask(device, 1, 4, 4)), SparseMask.from_function(noop_mask, 1, 1, 4, 4)
+    assert not any(mask.words.is_inference() for mask in masks)
 
 
 def test_results_beside_every_other_mask(device, settings, few_blocks):
@@ -259,6 +265,7 @@ def test_other_wrong_calls(device):
         (lambda: SparseMask.from_function(lambda b, h, q, k: True, 1, 1, 4, 4), TypeError, "bool tensor.* got bool"),
         (lambda: SparseMask.from_function(lambda b, h, q, k: q > k, 1, 1, 4.0, 4), TypeError, "q_len must be an int"),
         (lambda: SparseMask.from_function(lambda b, h, q, k: q > k, -1, 1, 4, 4), ValueError, "batch must be at least"),
+        (lambda: SparseMask.from_function(lambda b, h, q, k: (q > k).to("meta"), 1, 1, 4, 4), ValueError, "on meta, "),
         (lambda: SparseMask.from_block_mask(torch.ones(1, 4, 4)), TypeError, "BlockMask, got Tensor"),
     ],
 )
