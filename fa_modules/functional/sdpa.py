@@ -52,7 +52,7 @@ def scaled_dot_product_attention(
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # importing that class imports the compiler
         if is_causal:
             raise ValueError("is_causal must be False when attn_mask is a CausalBias, got True")
-        causal = "top_left" if attn_mask.variant.name == "UPPER_LEFT" else "bottom_right"  # type: ignore[attr-defined]
+        causal = "top_left" if attn_mask.variant.name == "UPPER_LEFT" else "bottom_right"  # type: ignore[union-attr]
     elif attn_mask is not None and not isinstance(attn_mask, SparseMask):
         masks = _as_our_masks(_full_rank_mask(attn_mask, query, key, rank), query.shape[-2], key.shape[-2])
 
