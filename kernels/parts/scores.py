@@ -104,6 +104,17 @@ def weigh(logits: tl.tensor, row_max: tl.tensor, scale_log2: tl.tensor, log_weig
 
 
 @triton.jit
+def movable(weights: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """The weights for dS. Where one key has them all, dP - delta is only rounding, which a long q or k would magnify.
+
+    That matters at the accuracy of hi + lo. A gradient of the log-sum-exp does reach such a key.
+    """
+    if V.parts == 2 and not V.lse:
+        weights = tl.where(weights >= 2.0**V.weight_shift, 0.0, weights)
+    return weights
+
+
+@triton.jit
 def finite_max(row_max: tl.tensor) -> tl.tensor:
     """A row that has seen nothing yet subtracts 0, since -inf - -inf is NaN."""
     return tl.where(row_max == float("-inf"), 0.0, row_max)

@@ -8,7 +8,7 @@ from ..parts.centre import key_centre
 from ..parts.dropout import drop, dropout_state
 from ..parts.rows import load_softmax, lse_offset, row_offset
 from ..parts.scales import Gradient, GradientScales, gradient_scales, product_scale, scale_of
-from ..parts.scores import hide, load_bias, log2_scale, to_logits, weigh
+from ..parts.scores import hide, load_bias, log2_scale, movable, to_logits, weigh
 from ..parts.sequences import SeqInfo, visible, visible_in_tile
 from ..parts.sparse import hide_sparse
 from ..parts.walk import on_edge, visit_start, walk
@@ -85,7 +85,7 @@ def _differentiate(
 
             weights = weigh(logits, row_max[:, None], scale_log2, log_weight[:, None])
             grad_weights = drop(grad_weights, rng, seq, rows[:, None], columns[None, :], V)
-            grad_scores = weights * (grad_weights * scales.gain - delta[:, None]) * cap_slope
+            grad_scores = movable(weights, V) * (grad_weights * scales.gain - delta[:, None]) * cap_slope
             if T.slices > 1:
                 k = load_block(call.k, seq, key_start, seen, first_channel, T.qk_slice, True, V)
             grad_q = accumulate(grad_q, grad_scores, k)

@@ -9,7 +9,7 @@ from ..arguments import Call, Channels, View, read_size
 from ..parts.dropout import drop, dropout_state
 from ..parts.rows import clear_rows, load_softmax, row_offset
 from ..parts.scales import Gradient, gradient_scales, product_scale
-from ..parts.scores import hide, load_bias, log2_scale, to_logits, weigh
+from ..parts.scores import hide, load_bias, log2_scale, movable, to_logits, weigh
 from ..parts.sequences import SeqInfo, read_sizes, runs_here, seq_info, visible
 from ..parts.walk import walk
 from ..portable.blocks import load_block
@@ -109,7 +109,7 @@ def _fill_tile(
     weights *= cap_slope
     grad_weights = drop(_contract(gradient.out, call.v, seq, place, T.v, V), rng, seq, rows, columns, V)
     gain = gradient_scales(call, gradient, seq, V).gain
-    _store(region, rows, columns, weights * (grad_weights * gain - delta[:, None]), 1, V)
+    _store(region, rows, columns, movable(weights, V) * (grad_weights * gain - delta[:, None]), 1, V)
 
 
 @triton.jit

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fa_modules
+from tests.support.interpreter import truncating_products
 from tests.support.promises import Truth
 from tests.support.regimes import HARD, ORDINARY, draw_inputs
 from tests.support.rig import only
@@ -45,6 +46,20 @@ def test_hard_data(rig, regime):
 def test_the_backward_sees_more_of_the_output_than_its_half_precision_holds(rig, regime, seed):
     """With rowsum(dO * O) taken from the rounded output, these have 3 to 5 times plain PyTorch's error."""
     check_regime(rig, regime, seed)
+
+
+@only("fp32", families=("portable",))
+def test_a_long_query_that_picks_one_key_adds_no_noise_to_dk(rig):
+    check_regime(rig, "outlier_tokens", 56)
+
+
+@only("fp32", families=("portable",))
+def test_hi_lo_keeps_its_running_sums_outside_the_tensor_cores(rig):
+    """Inside, each step would cut a little off a sum of terms with one sign."""
+    q, k, v = rig.qkv(16, 2048, dim=16)
+    with truncating_products():
+        rig.check(q, k, v + 4, rig.randn(*q.shape) + 4, hard=True)
+    assert rig.errors["out"] < 1e-6
 
 
 def _mixed_heads(rig):

@@ -4,8 +4,10 @@ As shipped it computes on bf16's bit patterns as if they were integers, lets a k
 a matrix product differently for each tile shape.
 """
 
+import contextlib
 import dataclasses
 import functools
+from unittest import mock
 
 import numpy as np
 import torch
@@ -103,6 +105,25 @@ def _repair_products():
             return original(builder, left, right)
         first, second = (handle.data.astype(np.uint32).astype(np.uint64) for handle in (left, right))
         return _rounded((first * second) >> np.uint64(32), left.dtype.scalar)  # 3.6 extends the sign
+
+
+@contextlib.contextmanager
+def truncating_products():
+    """Inside, products add to their accumulator as tensor cores do: 16 terms at a time, rounding towards zero.
+
+    It is slower, so only tests of long sums ask for it.
+    """
+    lost_bits = np.int64(2 ** (52 - 23) - 1)
+
+    def dot(builder, left, right, accumulator, *_):
+        left, right, total = (_numbers(handle).astype(np.float64) for handle in (left, right, accumulator))
+        for start in range(0, left.shape[-1], 16):
+            total += left[..., start : start + 16] @ right[..., start : start + 16, :]
+            total = (total.view(np.int64) & ~lost_bits).view(np.float64)
+        return _rounded(total, accumulator.dtype.scalar)
+
+    with mock.patch.object(InterpreterBuilder, "create_dot", dot):
+        yield
 
 
 def _repair_scalars():
