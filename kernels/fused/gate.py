@@ -29,6 +29,7 @@ from .tokens import (
 )
 
 CAST_ELEMENTS = tl.constexpr(1024)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Widths(NamedTuple):
@@ -50,6 +51,13 @@ def cast_weight(weight: tl.tensor, target: tl.tensor, SIZE: tl.constexpr) -> Non
 
 
 @triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    """In a third of the instructions of `tl.sigmoid`, whose exponential and division both guard their range."""
+    root = tl.rsqrt(1 + tl.exp2(x.to(tl.float32) * -LOG2_E))
+    return root * root
+
+
+@triton.jit
 def gate_and_project(
     attended: tl.tensor,
     gate: tl.tensor,
@@ -66,7 +74,7 @@ def gate_and_project(
     result = tl.zeros([T.tokens, W.padded_channels], tl.float32)
     for start in tl.range(0, W.features, T.features, num_stages=T.stages):
         features = start + tl.arange(0, T.features)
-        opening = tl.sigmoid(load_tile(gate, tokens, count, features, W.features).to(tl.float32))
+        opening = _sigmoid(load_tile(gate, tokens, count, features, W.features))
         gated = opening * load_tile(attended, tokens, count, features, W.features)
         weights = load_tile(weight, channels, W.channels, features, W.features)
         result = tl.dot(gated.to(weights.dtype), tl.trans(weights), result)
@@ -103,13 +111,14 @@ def gate_and_project_grad(
         tokens = start + tl.arange(0, T.tokens)
         inside = (tokens[:, None] < count) & (channels[None, :] < W.channels)
         grad = tl.load(token_pointers(grad_out, grid, tokens) + channels[None, :], mask=inside, other=0.0)
-        opening = tl.sigmoid(load_tile(gate, tokens, count, features, W.features).to(tl.float32))
+        opening = _sigmoid(load_tile(gate, tokens, count, features, W.features))
         gated = opening * load_tile(attended, tokens, count, features, W.features)
-        grad_gated = tl.dot(grad, weights)
+        if bias_parts is not None:
+            grad_bias = add_column_sums(grad, grad_bias)
         grad_weight = tl.dot(tl.trans(grad), gated.to(dtype), grad_weight)
-        grad_bias = add_column_sums(grad, grad_bias)
+        grad_gated = tl.dot(grad, weights)
         store_tile(grad_attended, tokens, count, features, W.features, grad_gated * opening)
-        store_tile(grad_gate, tokens, count, features, W.features, grad_gated * gated * (1 - opening))
+        store_tile(grad_gate, tokens, count, features, W.features, grad_gated * (gated - gated * opening))
 
     part = tl.program_id(1)
     store_tile(weight_parts + part * W.channels * W.features, channels, W.channels, features, W.features, grad_weight)

@@ -30,6 +30,7 @@ from .tokens import (
     readable_tokens,
     store_tile,
     strided,
+    strided_mask,
     token_count,
     token_grid,
     token_pointers,
@@ -213,7 +214,7 @@ def write(script: Script, settings: Projection) -> None:
         norm_and_project,
         (ceil_div(math.prod(shape), tile.tokens),),
         strided(x, settings.transposed),
-        None if mask is None else strided(mask, settings.transposed, is_mask=True),
+        strided_mask(mask, settings.transposed),
         *(folded, folded_bias, tuple(outputs), statistics, token_grid(shape), settings.eps, widths, tile),
         **tile.options,
     )

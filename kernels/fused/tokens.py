@@ -6,6 +6,7 @@ contiguous in that order. Its input and output are reached through strides, so a
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -30,9 +31,9 @@ class Strided(NamedTuple):
     """A tensor over a `TokenGrid`. The strides are in bytes, and a mask's are multiplied by ALIGNMENT instead."""
 
     data: Any
-    batch_stride: int
-    row_stride: int
     column_stride: int
+    row_stride: int | None = None  # None if the tokens follow one another, which spares each of them two divisions
+    batch_stride: int | None = None
 
 
 def grid_shape(shape: Any, transposed: bool) -> tuple[int, ...]:
@@ -45,15 +46,30 @@ def token_grid(shape: tuple[int, ...]) -> TokenGrid:
     return TokenGrid(*(size * ALIGNMENT for size in (math.prod(shape), *shape[-2:])))
 
 
-def strided(buffer: Any, transposed: bool, is_mask: bool = False) -> Strided:
-    """Of a buffer that has been through `readable_tokens` or `readable_mask`, or of a result."""
-    shape = buffer.shape
-    strides = buffer.stride() or [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    factor = ALIGNMENT if is_mask else buffer.itemsize
-    steps = [stride * factor if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
-    *batch, row, column = grid_shape(steps if is_mask else steps[:-1], transposed)
-    data = dataclasses.replace(buffer, dtype=torch.int8) if buffer.dtype == torch.bool else buffer
-    return Strided(data, next((step for step in reversed(batch) if step), 0), row, column)
+def strided(buffer: Any, transposed: bool) -> Strided:
+    """Of a buffer that has been through `readable_tokens`, or of a result."""
+    if not transposed and _steps(buffer.shape, buffer.stride()) == _steps(buffer.shape):
+        return Strided(buffer, buffer.shape[-1] * buffer.itemsize)
+    return _with_steps(buffer, _steps(buffer.shape, buffer.stride())[:-1], buffer.itemsize, transposed)
+
+
+def strided_mask(mask: Any, transposed: bool) -> Strided | None:
+    """Of a buffer that has been through `readable_mask`."""
+    if mask is None:
+        return None
+    data = dataclasses.replace(mask, dtype=torch.int8) if mask.dtype == torch.bool else mask
+    return _with_steps(data, _steps(mask.shape, mask.stride()), ALIGNMENT, transposed)
+
+
+def _steps(shape: Sequence[int], strides: Sequence[int] = ()) -> list[int]:
+    """The strides, or those of a contiguous tensor, with 0 for a dimension of size 1."""
+    strides = strides or [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return [stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
+
+
+def _with_steps(data: Any, steps: Sequence[int], factor: int, transposed: bool) -> Strided:
+    *batch, row, column = grid_shape([step * factor for step in steps], transposed)
+    return Strided(data, column, row, next((step for step in reversed(batch) if step), 0))
 
 
 def readable_tokens(x: Tensor) -> Tensor:
@@ -79,14 +95,18 @@ def token_count(grid: TokenGrid) -> tl.tensor:
 
 @triton.jit
 def _offsets(tensor: Strided, grid: TokenGrid, tokens: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
-    rows, columns = read_size(grid.rows), read_size(grid.columns)
-    line = tokens // columns
-    sample = line // rows
-    return (
-        sample.to(tl.int64) * (tensor.batch_stride // FACTOR)
-        + (line - sample * rows).to(tl.int64) * (tensor.row_stride // FACTOR)
-        + (tokens - line * columns).to(tl.int64) * (tensor.column_stride // FACTOR)
-    )
+    if tensor.row_stride is None:
+        offsets = tokens.to(tl.int64) * (tensor.column_stride // FACTOR)
+    else:
+        rows, columns = read_size(grid.rows), read_size(grid.columns)
+        line = tokens // columns
+        sample = line // rows
+        offsets = (
+            sample.to(tl.int64) * (tensor.batch_stride // FACTOR)
+            + (line - sample * rows).to(tl.int64) * (tensor.row_stride // FACTOR)
+            + (tokens - line * columns).to(tl.int64) * (tensor.column_stride // FACTOR)
+        )
+    return offsets
 
 
 @triton.jit
