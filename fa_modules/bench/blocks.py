@@ -57,20 +57,20 @@ PEERS = ("fa4-bf16", "cudnn-bf16", "sdpa-bf16", "flex-bf16", "cuequivariance-bf1
 OURS_COMPILED = Contender("ours-compiled-bf16", "bf16", "ours", ours, compile_s=30)
 
 
-def _gated(layers: Any, x: Tensor, bias: Tensor, attend: Attend) -> Tensor:
+def plain_gated(layers: Any, x: Tensor, bias: Tensor | None, attend: Attend) -> Tensor:
     projections = (layers.linear_q, layers.linear_k, layers.linear_v)
-    q, k, v = (project(x).unflatten(-1, (bias.shape[-1], -1)) for project in projections)
-    out = attend(q, k, v, bias.permute(2, 0, 1)[None].contiguous())
+    q, k, v = (project(x).unflatten(-1, (-1, layers.c_hidden)) for project in projections)
+    out = attend(q, k, v) if bias is None else attend(q, k, v, bias.permute(2, 0, 1)[None].contiguous())
     return layers.linear_o(layers.linear_g(x).sigmoid() * out.flatten(-2))
 
 
 def _plain_triangle(module: Any, attend: Attend, rows: slice, pair: Tensor) -> Tensor:
     pair = module.layer_norm(pair)
-    return _gated(module.mha, pair[rows], module.linear(pair), attend)
+    return plain_gated(module.mha, pair[rows], module.linear(pair), attend)
 
 
 def _plain_msa_row(module: Any, attend: Attend, rows: slice, msa: Tensor, pair: Tensor) -> Tensor:
-    return _gated(module.mha, module.layer_norm_m(msa[rows]), module.linear_z(module.layer_norm_z(pair)), attend)
+    return plain_gated(module.mha, module.layer_norm_m(msa[rows]), module.linear_z(module.layer_norm_z(pair)), attend)
 
 
 def _plain_self(cos: Tensor, sin: Tensor, module: Any, attend: Attend, rows: slice, x: Tensor) -> Tensor:

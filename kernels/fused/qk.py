@@ -60,8 +60,8 @@ class Tile(NamedTuple):
     stages: int
 
 
-FORWARD_TILE = Tile(1024, 2, 4, 3)
-BACKWARD_TILE = Tile(1024, 2, 4, 3)
+FORWARD_TILE = Tile(512, 1, 4, 3)
+BACKWARD_TILE = Tile(512, 1, 4, 3)
 
 
 @triton.jit

@@ -29,11 +29,11 @@ class Tile(NamedTuple):
 
 # By kernel, then by the most channels that the entry serves.
 _HOPPER = {
-    "project": {128: Tile(128, 64, 8, 3), 256: Tile(128, 64, 8, 3)},
-    "input_grad": {128: Tile(64, 64, 4, 3), 256: Tile(128, 64, 8, 3, channels=128)},
-    "weight_grad": {128: Tile(64, 128, 4, 3, 2), 256: Tile(64, 128, 8, 4)},
-    "gate": {128: Tile(64, 64, 4, 2), 256: Tile(128, 64, 8, 3)},
-    "gate_grad": {128: Tile(64, 128, 8, 3), 256: Tile(64, 64, 8, 3)},
+    "project": {128: Tile(64, 64, 4, 3, 3), 256: Tile(128, 64, 8, 3)},
+    "input_grad": {128: Tile(64, 32, 4, 4, 3), 256: Tile(128, 64, 8, 4, channels=64)},
+    "weight_grad": {128: Tile(64, 128, 4, 3, 2), 256: Tile(32, 128, 8, 6)},
+    "gate": {128: Tile(64, 64, 4, 2, 3), 256: Tile(64, 32, 4, 3, 2)},
+    "gate_grad": {128: Tile(64, 64, 8, 3, 2), 256: Tile(64, 64, 8, 3)},
 }
 # These fit the 99 KB of shared memory that every supported GPU has.
 _SMALL = {

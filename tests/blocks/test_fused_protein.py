@@ -155,7 +155,7 @@ def test_second_derivatives_with_shared_weights(device, fused_stages):
     assert fused_stages.forward
 
 
-@pytest.mark.parametrize("name", ["row", "tri_end"])
+@pytest.mark.parametrize("name", ["row", pytest.param("tri_end", marks=pytest.mark.gpu)])
 def test_compiled_code_runs_the_same_kernels(name, device, fused_stages):
     block, inputs, mask = random_case(name, device, (2, 2), deterministic=True)
     torch.compiler.reset()

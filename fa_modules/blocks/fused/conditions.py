@@ -1,5 +1,6 @@
 """When a kernel may stand in for calls of a block's layers."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,7 +17,7 @@ HALF = (torch.float16, torch.bfloat16)
 _CASTS = {"dtype", "to", "precision", "torch", "bfloat16", "cuda", "amp", "autocast", "maybe_autocast"}
 _DEEPSPEED = {"deepspeed", "deepspeed_is_installed", "comm", "utils", "is_initialized", "is_deepspeed_initialized"}
 _SHARED = {"nn", "functional", "F", "weight", "bias"} | _CASTS | _DEEPSPEED
-_OPENFOLD = {nn.Linear: ("linear", _SHARED), nn.LayerNorm: ("layer_norm", _SHARED | {"c_in", "eps"})}
+_OPENFOLD_NAMES = {nn.Linear: ("linear", _SHARED), nn.LayerNorm: ("layer_norm", _SHARED | {"c_in", "eps"})}
 
 
 def kernels_may_run(x: Tensor, dtype: torch.dtype, options: dict[str, Any]) -> bool:
@@ -44,21 +45,20 @@ def are_readable(parameters: Iterable[Any], x: Tensor, dtypes: tuple[torch.dtype
 
 
 @run_while_compiling
-def _has_forward_of(cls: Any, kind: Any) -> bool:
+def _has_forward_of(cls: Any, kind: type[nn.Module]) -> bool:
+    return cls.__call__ is nn.Module.__call__ and _is_stock_forward(cls, cls.forward, kind)
+
+
+@functools.lru_cache(maxsize=256)  # each parametrised layer has a class of its own
+def _is_stock_forward(cls: Any, forward: Any, kind: Any) -> bool:
+    code = getattr(forward, "__code__", None)
     # A parametrisation makes `weight` a property of the class.
-    if cls.__call__ is not nn.Module.__call__ or hasattr(cls, "weight") or hasattr(cls, "bias"):
+    if code is None or hasattr(cls, "weight") or hasattr(cls, "bias"):
         return False
-    function, others = _OPENFOLD.get(kind, ("", set()))
-    code = getattr(cls.forward, "__code__", None)
-    if code is None or not cls.__name__.endswith(kind.__name__):
+    if forward is kind.forward:
+        return code.co_filename.startswith(torch.__path__[0])  # else PyTorch's own class has been patched
+    if kind not in _OPENFOLD_NAMES or not cls.__name__.endswith(kind.__name__):
         return False
-    if issubclass(cls, kind) and cls.forward is kind.forward:
-        return code.co_filename.startswith(_TORCH_FOLDER)  # else PyTorch's own class has been patched
-    return set(code.co_names) - others == {function} and "bfloat16" in code.co_names and not _has_numbers(code)
-
-
-def _has_numbers(code: Any) -> bool:
-    return any(type(constant) in (int, float) for constant in code.co_consts)
-
-
-_TORCH_FOLDER = torch.__path__[0]
+    function, others = _OPENFOLD_NAMES[kind]
+    has_numbers = any(type(constant) in (int, float) for constant in code.co_consts)
+    return set(code.co_names) - others == {function} and "bfloat16" in code.co_names and not has_numbers
