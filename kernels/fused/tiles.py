@@ -39,7 +39,7 @@ _HOPPER = {
 _SMALL = {
     "project": {128: Tile(64, 64, 4, 2), 256: Tile(64, 32, 4, 2)},
     "input_grad": {128: Tile(64, 32, 4, 3), 256: Tile(64, 32, 8, 3, channels=128)},
-    "weight_grad": {128: Tile(32, 128, 4, 3, 2), 256: Tile(32, 128, 8, 3)},
+    "weight_grad": {128: Tile(32, 128, 4, 3, 2), 256: Tile(32, 64, 4, 3)},
     "gate": {128: Tile(64, 32, 4, 3), 256: Tile(64, 32, 8, 3)},
     "gate_grad": {128: Tile(32, 64, 4, 2, 2), 256: Tile(32, 64, 8, 2)},
 }

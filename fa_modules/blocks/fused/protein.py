@@ -27,7 +27,7 @@ def pair_bias(
         return None
     if mask is not None:  # a batch size of either may be 1
         z = z.expand(*torch.broadcast_shapes(z.shape[:-1], mask.shape), -1)
-    settings = Projection(norm.eps, 1, transposed, dtype)
+    settings = Projection(float(norm.eps), 1, transposed, dtype)
     return _project(settings, z, *parameters[:2], *_NO_LAYER * 4, *parameters[2:], mask)[0]
 
 
@@ -53,7 +53,7 @@ def attend(
         return None
 
     of_norm, of_output, of_projections = parameters[:2], parameters[2:4], [*parameters[4:], *_NO_LAYER][:10]
-    settings = Projection(norm.eps, layers.c_hidden, down_columns, dtype)
+    settings = Projection(float(norm.eps), layers.c_hidden, down_columns, dtype)
     q, k, v, gate, *own_bias = _project(settings, x, *of_norm, *of_projections, mask)
     key_mask = mask.mT if mask is not None and down_columns else mask
     attended = attention(q, k, v, key_mask=key_mask, bias=own_bias[0] if own_bias else bias, **options)  # type: ignore[arg-type]

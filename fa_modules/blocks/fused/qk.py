@@ -49,7 +49,7 @@ def normalize_and_rotate(
     )
     if not fits:
         return None
-    return _stage(QueryKey(centres, norms[0].eps, float(rotary_base)), q, k, *weights, *biases, positions)
+    return _stage(QueryKey(centres, float(norms[0].eps), float(rotary_base)), q, k, *weights, *biases, positions)
 
 
 def _takes(x: Tensor, options: dict[str, Any]) -> bool:
