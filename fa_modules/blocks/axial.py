@@ -15,7 +15,7 @@ class Sweep(NamedTuple):
     """How one call of a block goes over its input, which is `[*batch, rows, columns, channels]`."""
 
     options: dict[str, Any]  # for `attention`
-    chunk_size: int | None
+    chunk_size: int | None = None
     down_columns: bool = False
 
     @property

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from fa_modules.blocks.axial import Sweep, pair_bias
 from fa_modules.blocks.base import AttentionBlock, check_beside, check_features, check_sizes, position_mask
 from fa_modules.blocks.gated import bias_projection, normalized
 from fa_modules.core.checks import check_tensor
@@ -109,7 +110,7 @@ class AttentionPairBias(AttentionBlock):
     def _pair_bias(self, z: Tensor, mask: Tensor | None) -> Tensor:
         present = _in_any_sharer(mask, z)
         pairs = None if present is None else present.unsqueeze(-1) & present.unsqueeze(-2)
-        return self.linear_z(normalized(self.layer_norm_z, z, pairs)).movedim(-1, -3).contiguous()
+        return pair_bias(self.layer_norm_z, self.linear_z, z, pairs, Sweep(self.attention_options)).squeeze(-4)
 
 
 def _beside(name: str, x: Tensor, a: Tensor, rest: Sequence[int]) -> Tensor:

@@ -98,6 +98,14 @@ def test_poison_under_the_mask_affects_nothing(name, device, fused_stages):
     assert fused_stages.backward
 
 
+def test_alphafold_3s_block_fuses_its_pair_bias(device, fused_stages):
+    torch.manual_seed(0)
+    block = randomized(fa_modules.AttentionPairBias(16, 24, 8, 2, backend="flash"), device)
+    inputs = [torch.randn(2, 5, 16, device=device), torch.randn(5, 5, 24, device=device)]
+    assert_matches_float64(block, inputs, torch.arange(5, device=device) != 3, torch.float16)
+    assert fused_stages.backward == ["projection"]
+
+
 def test_nan_at_a_kept_position_shows(device, fused_stages):
     block, (x,), mask = random_case("tri_start", device, (2, 2))
     x[0, 0, 0] = torch.nan
