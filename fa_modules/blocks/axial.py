@@ -1,5 +1,6 @@
 """Attention along one axis of an MSA or a pair representation: fused where it can be, and in chunks where asked."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -52,7 +53,7 @@ def attend(
         if lines < x.shape[sweep.axis]:
             shared = pair_bias(norm, bias, x, mask, sweep) if isinstance(bias, nn.Module) else bias
             whole = sweep._replace(chunk_size=None)
-            return in_chunks(lambda *part: attend(norm, layers, *part, shared, whole), x, [mask], sweep.axis, lines)
+            return in_chunks(partial(attend, norm, layers, bias=shared, sweep=whole), x, [mask], sweep.axis, lines)
 
     out = fused.attend(norm, layers, x, mask, bias, sweep.options, sweep.down_columns)
     if out is not None:

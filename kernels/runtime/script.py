@@ -18,7 +18,9 @@ class Script:
     def __init__(self, device: torch.device, given: Sequence[Any] = (), compiles: bool = False) -> None:
         """Unless it `compiles`, kernels that have not been loaded are only noted."""
         self.device, self.compiles = device, compiles
-        self.given = [x if x is None else Buffer(i, tuple(x.shape), x.dtype, x.stride()) for i, x in enumerate(given)]
+        self.given: list[Any] = [
+            x if x is None else Buffer(i, tuple(x.shape), x.dtype, x.stride()) for i, x in enumerate(given)
+        ]
         self.scratch = Arena(len(given))
         self.results: list[Buffer] = []
         self.launches: list[tuple[Launch, Loaded | None]] = []

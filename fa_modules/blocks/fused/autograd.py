@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -93,19 +94,15 @@ def _kernel_gradients(stage: FusedStage, settings: Any, tensors: Tensors, traced
 
 
 def _plain_gradients(ctx: Any, operands: Tensors, grads: Tensors) -> tuple[Tensor | None, ...]:
-    wanted, differentiable = ctx.needs_input_grad[2:], torch.is_grad_enabled()
+    wanted = ctx.needs_input_grad[2:]
 
-    def function(*variables: Tensor) -> tuple[Tensor, ...]:
-        placed = _in_their_places(variables, wanted)
-        return tuple(
-            ctx.stage.plain(ctx.settings, *(x if y is None else y for x, y in zip(operands, placed, strict=True)))
-        )
+    def of_variables(*variables: Tensor) -> tuple[Tensor, ...]:
+        pairs = zip(operands, _in_their_places(variables, wanted), strict=True)
+        return tuple(ctx.stage.plain(ctx.settings, *(fixed if free is None else free for fixed, free in pairs)))
 
     with without_autocast(grads[0].device):
-        _, pull_back = torch.func.vjp(
-            function, *(x for x, is_wanted in zip(operands, wanted, strict=True) if is_wanted)
-        )
-        return _in_their_places(pull_back(tuple(grads), create_graph=differentiable), wanted)
+        pull_back = torch.func.vjp(of_variables, *itertools.compress(operands, wanted))[1]
+        return _in_their_places(pull_back(tuple(grads)), wanted)
 
 
 class _Eager(torch.autograd.Function):

@@ -45,7 +45,7 @@ def are_readable(parameters: Iterable[Any], x: Tensor, dtypes: tuple[torch.dtype
 
 
 @run_while_compiling
-def _has_forward_of(cls: Any, kind: type[nn.Module]) -> bool:
+def _has_forward_of(cls: Any, kind: Any) -> bool:
     return cls.__call__ is nn.Module.__call__ and _is_stock_forward(cls, cls.forward, kind)
 
 
