@@ -157,7 +157,7 @@ def test_second_derivatives_with_shared_weights(device, fused_stages):
         return gradient
 
     exact = in_float64(block)
-    with torch.autocast(device.type, torch.float16):
+    with torch.autocast(device.type, torch.float16), torch.autograd.graph.save_on_cpu():
         actual = results(block, inputs, 0.1, penalty(block))
     assert_close(actual, results(exact, [inputs[0].double()], 0.1, penalty(exact)), 2e-2)
     assert fused_stages.forward

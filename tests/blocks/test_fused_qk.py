@@ -74,6 +74,17 @@ def test_compiled_code_runs_the_same_kernels(qk_norm, device, fused_stages):
     assert fused_stages.forward == fused_stages.backward == ["qk"]
 
 
+def test_vmap_over_a_backward(device, fused_stages):
+    block, x = self_attention(device, rotary=True, precision="fp32"), torch.randn(3, 16, device=device)
+    out, seeds = block(x.requires_grad_()), torch.randn(2, 3, 16, device=device)
+
+    def pull_back(seed):
+        return torch.autograd.grad(out, x, seed, retain_graph=True)[0]
+
+    torch.testing.assert_close(torch.func.vmap(pull_back)(seeds), torch.stack([pull_back(seed) for seed in seeds]))
+    assert fused_stages.backward == ["qk"] * 2
+
+
 def test_it_stands_down_for_hooks_and_learned_positions(device, fused_stages):
     block, x = self_attention(device, qk_norm="rms_norm", rotary=True), torch.randn(3, 16, device=device)
     positions = torch.arange(3.0, device=device, requires_grad=True)

@@ -29,7 +29,7 @@ class DoublingLinear(nn.Linear):
 
 
 class EditedLinear(nn.Linear):
-    """Like OpenFold's, but for one number."""
+    """Like OpenFold's, but for one product."""
 
     def forward(self, x):
         if x.dtype is torch.bfloat16:

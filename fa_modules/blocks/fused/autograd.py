@@ -94,15 +94,19 @@ def _kernel_gradients(stage: FusedStage, settings: Any, tensors: Tensors, traced
 
 
 def _plain_gradients(ctx: Any, operands: Tensors, grads: Tensors) -> tuple[Tensor | None, ...]:
-    wanted = ctx.needs_input_grad[2:]
-
-    def of_variables(*variables: Tensor) -> tuple[Tensor, ...]:
-        pairs = zip(operands, _in_their_places(variables, wanted), strict=True)
-        return tuple(ctx.stage.plain(ctx.settings, *(fixed if free is None else free for fixed, free in pairs)))
-
-    with without_autocast(grads[0].device):
-        pull_back = torch.func.vjp(of_variables, *itertools.compress(operands, wanted))[1]
-        return _in_their_places(pull_back(tuple(grads)), wanted)
+    wanted, differentiable = ctx.needs_input_grad[2:], torch.is_grad_enabled()
+    with torch.enable_grad(), without_autocast(grads[0].device):
+        # Views keep the derivatives partial where one operand was computed from another, as with shared weights.
+        variables = [x if x is None else x.view_as(x) for x in operands]
+        if ctx.is_linear:
+            variables[: len(grads)] = [
+                torch.zeros(x.shape, dtype=x.dtype, device=x.device, requires_grad=True) for x in grads
+            ]
+        outputs = ctx.stage.plain(ctx.settings, *variables)
+        reached = [(out, grad) for out, grad in zip(outputs, grads, strict=True) if out.requires_grad]
+        outputs, grads = zip(*reached, strict=True)
+        leaves = list(itertools.compress(variables, wanted))
+        return _in_their_places(torch.autograd.grad(outputs, leaves, grads, create_graph=differentiable), wanted)
 
 
 class _Eager(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """When a kernel may stand in for calls of a block's layers."""
 
+import dis
 import functools
 from collections.abc import Iterable
 from typing import Any
@@ -12,8 +13,9 @@ from fa_modules.core.torch_internals import has_hooks, is_observed, is_plain, ru
 
 HALF = (torch.float16, torch.bfloat16)
 
-# OpenFold has a Linear and a LayerNorm of its own, which only add casts, and is usually vendored. A `forward` counts
-# as one of these if it names nothing that they don't. One that was edited to do more has to name something else.
+# OpenFold and its descendants have a Linear and a LayerNorm of their own, which only add casts, and are usually
+# vendored. A `forward` counts as one of these if it names nothing that they don't, and does no arithmetic itself.
+_ARITHMETIC = ("BINARY_", "INPLACE_", "UNARY_NEGATIVE")
 _CASTS = {"dtype", "to", "precision", "torch", "bfloat16", "cuda", "amp", "autocast", "maybe_autocast"}
 _DEEPSPEED = {"deepspeed", "deepspeed_is_installed", "comm", "utils", "is_initialized", "is_deepspeed_initialized"}
 _SHARED = {"nn", "functional", "F", "weight", "bias"} | _CASTS | _DEEPSPEED
@@ -60,5 +62,5 @@ def _is_stock_forward(cls: Any, forward: Any, kind: Any) -> bool:
     if kind not in _OPENFOLD_NAMES or not cls.__name__.endswith(kind.__name__):
         return False
     function, others = _OPENFOLD_NAMES[kind]
-    has_numbers = any(type(constant) in (int, float) for constant in code.co_consts)
-    return set(code.co_names) - others == {function} and "bfloat16" in code.co_names and not has_numbers
+    has_arithmetic = any(step.opname.startswith(_ARITHMETIC) for step in dis.get_instructions(code))
+    return set(code.co_names) - others == {function} and "bfloat16" in code.co_names and not has_arithmetic
