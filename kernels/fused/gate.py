@@ -20,6 +20,7 @@ from .tokens import (
     TokenGrid,
     grid_shape,
     load_tile,
+    load_vector,
     readable_tokens,
     store_tile,
     strided,
@@ -79,7 +80,7 @@ def gate_and_project(
         weights = load_tile(weight, channels, W.channels, features, W.features)
         result = tl.dot(gated.to(weights.dtype), tl.trans(weights), result)
     if bias is not None:
-        result += tl.load(bias + channels, mask=channels < W.channels, other=0.0)[None, :]
+        result += load_vector(bias, channels, W.channels)[None, :]
     inside = (tokens[:, None] < count) & (channels[None, :] < W.channels)
     tl.store(token_pointers(out, grid, tokens) + channels[None, :], result.to(out.data.dtype.element_ty), mask=inside)
 

@@ -25,6 +25,7 @@ from .tokens import (
     grid_shape,
     load_per_token,
     load_tile,
+    load_vector,
     pick,
     readable_mask,
     readable_tokens,
@@ -99,12 +100,10 @@ def fold_norm(
             weight = load_tile(weights[layer], rows, count, channels, W.channels).to(tl.float32)
             bias = tl.zeros([FOLD_ROWS], tl.float32)
             if biases[layer] is not None:
-                bias += tl.load(biases[layer] + rows, mask=rows < count, other=0.0)
+                bias += load_vector(biases[layer], rows, count)
             if norm_bias is not None:
-                bias += tl.sum(
-                    weight * tl.load(norm_bias + channels, mask=channels < W.channels, other=0.0)[None, :], 1
-                )
-            weight *= tl.load(norm_weight + channels, mask=channels < W.channels, other=0.0)[None, :]
+                bias += tl.sum(weight * load_vector(norm_bias, channels, W.channels)[None, :], 1)
+            weight *= load_vector(norm_weight, channels, W.channels)[None, :]
             store_tile(folded + layer * W.features * W.channels, rows, count, channels, W.channels, weight)
             tl.store(folded_bias + layer * W.features + rows, bias, mask=rows < count)
 
@@ -121,9 +120,8 @@ def pair_bias_pointers(pair_bias: tl.tensor, grid: TokenGrid, tokens: tl.tensor,
     plane = read_size(grid.rows) * read_size(grid.columns)
     heads = tl.arange(0, W.padded_heads)[None, :]
     planes_before = (tokens // plane).to(tl.int64)[:, None] * (W.heads - 1) + heads
-    return pair_bias + planes_before * plane + tokens[:, None], (tokens[:, None] < token_count(grid)) & (
-        heads < W.heads
-    )
+    exists = (tokens[:, None] < token_count(grid)) & (heads < W.heads)
+    return pair_bias + planes_before * plane + tokens[:, None], exists
 
 
 @triton.jit
@@ -131,7 +129,7 @@ def _project(
     x_hat: tl.tensor, folded: tl.tensor, folded_bias: tl.tensor, rows: tl.tensor, W: tl.constexpr
 ) -> tl.tensor:
     weight = load_tile(folded, rows, W.rows, tl.arange(0, W.padded_channels), W.channels)
-    return tl.dot(x_hat, tl.trans(weight)) + tl.load(folded_bias + rows, mask=rows < W.rows, other=0.0)[None, :]
+    return tl.dot(x_hat, tl.trans(weight)) + load_vector(folded_bias, rows, W.rows)[None, :]
 
 
 @triton.jit

@@ -25,6 +25,7 @@ from .tokens import (
     TokenGrid,
     grid_shape,
     load_tile,
+    load_vector,
     pick,
     store_tile,
     strided,
@@ -92,8 +93,8 @@ def projection_input_grad(
             grad_x_hat = _add_products(grad_x_hat, grad, folded, layer * W.features + features, W, T)
 
     # The norm's backward: dx = rstd (dx̂ − mean(dx̂) − x̂ mean(dx̂ x̂)).
-    mean = tl.load(statistics + tokens, mask=exists, other=0.0)
-    rstd = tl.load(statistics + count + tokens, mask=exists, other=0.0)
+    mean = load_vector(statistics, tokens, count)
+    rstd = load_vector(statistics + count, tokens, count)
     source, target = token_pointers(x, grid, tokens), token_pointers(grad_x, grid, tokens)
     along_ones, along_x_hat = tl.zeros([T.tokens], tl.float32), tl.zeros([T.tokens], tl.float32)
     for chunk in tl.static_range(chunks):
@@ -181,7 +182,7 @@ def unfold_norm_grad(
         for first in range(0, count, UNFOLD_ROWS):
             rows = first + tl.arange(0, UNFOLD_ROWS)
             grad = load_tile(grad_folded + layer * W.features * W.channels, rows, count, channels, W.channels)
-            grad_bias = tl.load(grad_folded_bias + layer * W.features + rows, mask=rows < count, other=0.0)
+            grad_bias = load_vector(grad_folded_bias + layer * W.features, rows, count)
             weight = load_tile(given.weights[layer], rows, count, channels, W.channels).to(tl.float32)
             grad_scale += grad * weight
             grad_shift += grad_bias[:, None] * weight

@@ -119,9 +119,13 @@ def token_pointers(tensor: Strided, grid: TokenGrid, tokens: tl.tensor) -> tl.te
 @triton.jit
 def load_per_token(tensor: Strided, grid: TokenGrid, tokens: tl.tensor) -> tl.tensor:
     """From a tensor without channels, such as a mask."""
-    return tl.load(
-        tensor.data + _offsets(tensor, grid, tokens, MASK_STRIDE_FACTOR), mask=tokens < token_count(grid), other=0
-    )
+    offsets = _offsets(tensor, grid, tokens, MASK_STRIDE_FACTOR)
+    return tl.load(tensor.data + offsets, mask=tokens < token_count(grid), other=0)
+
+
+@triton.jit
+def load_vector(vector: tl.tensor, indices: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return tl.load(vector + indices, mask=indices < size, other=0.0)
 
 
 @triton.jit
