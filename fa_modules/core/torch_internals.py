@@ -88,7 +88,7 @@ def is_plain(x: Any) -> bool:
 
 def is_observed() -> bool:
     """Whether a transform, an export or a mode would miss the operators that a fused kernel replaces."""
-    if is_transformed() or torch.compiler.is_exporting():
+    if is_transformed() or _is_exporting():
         return True
     if is_compiling():
         return False
@@ -222,3 +222,9 @@ def with_side_effects(function: Callable[..., Any], *args: Any) -> Any:
     if torch.compiler.is_dynamo_compiling() and hasattr(torch._dynamo.utils, _ALLOW_SIDE_EFFECTS):
         return getattr(torch._dynamo.utils, _ALLOW_SIDE_EFFECTS)(function, *args)
     return function(*args)
+
+
+@run_while_compiling
+def _is_exporting() -> bool:
+    """Traced by the compiler of torch 2.11, the question would always get a yes."""
+    return torch.compiler.is_exporting()
