@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 train: .venv/installed
 	$(BIN)/python train.py $(ARGS)
 
-# Every backend against float64, the blocks, and what releases promised. Nothing here compiles a kernel or trains.
+# Every backend against float64, the blocks, and what releases promised.
 QUICK := tests/functional/test_bad_input.py tests/functional/test_records.py tests/functional/test_results.py \
 	tests/kernels/test_features.py tests/blocks/test_self_cross.py tests/integrations/test_swap.py tests/release
 
