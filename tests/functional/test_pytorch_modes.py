@@ -14,6 +14,7 @@ from fa_modules import FallbackWarning, attention, scaled_dot_product_attention,
 from fa_modules.backends.fallback.operators import chunked_operator
 from fa_modules.backends.flash import operators
 from fa_modules.core.problem import Inputs, Options
+from fa_modules.core.schema import flatten
 from tests.functional.helpers import assert_close, loss_of, make_mask, make_qkv, on_routes, with_gradients
 from tests.support.oracle import exact_attention, exact_varlen_attention
 
@@ -128,7 +129,7 @@ def test_opcheck(operator, arithmetic, dtype, device, monkeypatch):
     monkeypatch.setattr(operators.api(), "forward", forward_into_zeros)
     bias = torch.randn(1, 1, 7, 9, device=device, requires_grad=True)
     inputs = Inputs(*make_qkv(device, heads=1, dtype=dtype), bias)
-    results = torch.library.opcheck(operator, (*inputs, *Options(0.25, arithmetic, dtype)))
+    results = torch.library.opcheck(operator, flatten(inputs, Options(0.25, arithmetic, dtype)))
     assert set(results.values()) == {"SUCCESS"}
 
 
