@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from ..arguments import Call
-from ..parts.scores import hide, to_logits
+from ..parts.mask_rules import allows
+from ..parts.scores import to_logits
 from ..parts.sequences import SeqInfo
 from ..parts.sparse import hide_sparse
 from ..parts.walk import on_edge, visit_start
@@ -91,9 +92,13 @@ def masked_logits(
     if V.sparse:
         row_steps = gl.arange(0, ROWS, gl.SliceLayout(1, products.type.layout))
         logits = hide_sparse(logits, call, seq, starts, (row_steps, steps), False)
-    if on_edge(tile.route, key_start, products.shape[1]):
+    # Apart, since ptxas would compute both for the whole tile first, and spill the predicates.
+    if V.window:
+        if on_edge(tile.route, key_start, products.shape[1]):
+            logits = gl.where(allows(seq.sizes.rules, seq.diagonal, rows, columns), logits, float("-inf"))
+    if partly_hidden(seq.keys, key_start, products.shape[1]):
         seen = visible_columns(call.keys, seq.keys, key_start, steps, V.key_mask)
-        logits = hide(logits, seen[None, :], seq, rows, columns, V)
+        logits = gl.where(seen[None, :], logits, float("-inf"))
     return logits
 
 

@@ -95,13 +95,13 @@ def forward(job: Forward, tile: QueryTile) -> None:
     _over_queries(hopper_forward, plan, tile, None, call, (job.out, job.lse), *sources)
 
 
-def _new_stats(plan: Plan, variant: Variant) -> HeadStats:
-    centres = plan.script.scratch.take((plan.samples, plan.heads, variant.qk.width), torch.float32)
-    return HeadStats(centres, plan.script.scratch.take((plan.samples, plan.heads), torch.int32))
+def _new_stats(job: Backward, variant: Variant) -> HeadStats:
+    scratch, heads = job.plan.script.scratch, (job.plan.samples, job.plan.heads)
+    return HeadStats(scratch.take((*heads, variant.qk.width), job.call.k.data.dtype), scratch.take(heads, torch.int32))
 
 
 def _two_passes(job: Backward, tiles: TwoPassTiles) -> None:
-    plan, variant, stats = job.plan, job.plan.variant, _new_stats(job.plan, job.plan.variant)
+    plan, variant, stats = job.plan, job.plan.variant, _new_stats(job, job.plan.variant)
     plan.script.launch(measure_heads, (plan.samples * plan.heads,), job.call, stats, variant)
 
     sources = descriptors.backward_operands(job, variant, ROWS, tiles.queries.keys)
@@ -137,7 +137,7 @@ def _one_pass(job: Backward, tile: KeyTile) -> None:
     elif not shares_dq:
         tiling = tiling._replace(registers=208, dq_registers=72)
 
-    stats = _new_stats(plan, variant)
+    stats = _new_stats(job, variant)
     if sums_on_chip:
         prepare(job, variant, stats)
         _over_keys(hopper_backward, job, variant, tiling, cut, stats, stats, grad_q, None, None)

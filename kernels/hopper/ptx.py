@@ -32,7 +32,19 @@ def third_bytes(bits: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def prefetch(pointers: gl.tensor) -> None:
-    """Start to bring these lines into the L2 cache."""
+def _prefetch(pointers: gl.tensor) -> None:
     addresses = pointers.to(gl.int64, bitcast=True)
     gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], gl.int32, False, 1)
+
+
+@gluon.jit
+def prefetch_rows(first_row: gl.tensor, stride: gl.tensor, count: gl.tensor, DIM: gl.constexpr) -> None:
+    """Have one warp start to bring `count` rows of `DIM` elements into the L2 cache."""
+    line: gl.constexpr = 1024 // first_row.dtype.element_ty.primitive_bitwidth
+    for first in range(0, count, 32):
+        rows = gl.minimum(first + gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0])), count - 1)
+        pointers = first_row + rows * stride
+        for channel in gl.static_range(0, DIM, line):
+            _prefetch(pointers + channel)
+        if DIM % line != 0:  # the row may end in one more line
+            _prefetch(pointers + (DIM - 1))

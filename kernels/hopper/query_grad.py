@@ -40,7 +40,7 @@ from .key_stream import (
     zero_sums,
 )
 from .layouts import product_layout, row_run_layout
-from .ptx import prefetch, subtract_unless_zero
+from .ptx import prefetch_rows, subtract_unless_zero
 from .results import store_result
 from .ring import Ring, claim, new_ring, receive, release, stage_of
 from .roles import run_roles
@@ -72,27 +72,16 @@ class Queries(NamedTuple):
 
 
 @gluon.jit
-def _prefetch_rows(result: gl.tensor, seq: SeqInfo, start: gl.tensor, COUNT: gl.constexpr, DIM: gl.constexpr) -> None:
-    line: gl.constexpr = 1024 // result.dtype.element_ty.primitive_bitwidth
-    for first in range(start, gl.minimum(start + COUNT, seq.queries.length), 32):
-        rows = gl.minimum(first + gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0])), seq.queries.length - 1)
-        pointers = result_at(result, seq, rows, DIM, False)
-        for channel in gl.static_range(0, DIM, line):
-            prefetch(pointers + channel)
-        if DIM % line != 0:  # the row may end in one more line
-            prefetch(pointers + (DIM - 1))
-
-
-@gluon.jit
 def _load_tile(
     call: Call, tile: Tile, context: gl.tuple, q_count: gl.tensor, count: gl.tensor, V: gl.constexpr, T: gl.constexpr
 ) -> gl.tensor:
     query_sources, key_sources, gradient, out, buffers = context
     seq = tile.seq
     # The warpgroups read these rows straight from global memory, since TMA can't address the residual's.
-    _prefetch_rows(out, seq, tile.start, T.groups * ROWS, V.v.dim)
+    rows, stride = gl.minimum(T.groups * ROWS, seq.queries.length - tile.start), seq.sizes.heads * V.v.dim
+    prefetch_rows(result_at(out, seq, tile.start, V.v.dim, False), stride, rows, V.v.dim)
     if V.residual:
-        _prefetch_rows(call.residual, seq, tile.start, T.groups * ROWS, V.v.dim)
+        prefetch_rows(result_at(call.residual, seq, tile.start, V.v.dim, False), stride, rows, V.v.dim)
     stage, arrival = claim(buffers.q_ring, q_count, T.groups * ROWS * (V.qk.width + V.v.width) * 2)
     for group in gl.static_range(T.groups):
         row, place = seq.queries.origin + tile.start + group * ROWS, stage * T.groups + group
@@ -212,7 +201,7 @@ def _without_centre(grad_q: gl.tuple, excess: gl.tensor, centre: gl.tensor, V: g
     for index in gl.static_range(len(grad_q)):
         chunk = grad_q[index]
         channel = V.qk.starts[index] + gl.arange(0, V.qk.widths[index], gl.SliceLayout(0, chunk.type.layout))
-        chunks += (chunk - by_row(excess, chunk) * gl.load(centre + channel)[None, :],)
+        chunks += (chunk - by_row(excess, chunk) * gl.load(centre + channel).to(gl.float32)[None, :],)
     return chunks
 
 

@@ -16,7 +16,8 @@ _SCAN = tl.constexpr(1024)
 
 
 class HeadStats(NamedTuple):
-    centres: Any  # fp32 [samples, heads, qk width]: see `centre.py`. Not written for cast keys, which were centred.
+    # [samples, heads, qk width], in k's dtype: see `centre.py`. Not written for cast keys, which were centred.
+    centres: Any
     flags: Any  # int32 [samples, heads]
 
 
@@ -41,7 +42,7 @@ def store_head_stats(call: Call, stats: HeadStats, seq: SeqInfo, V: tl.constexpr
     if not V.scaled:
         for index in tl.static_range(len(V.qk.widths)):
             channel = V.qk.starts[index] + tl.arange(0, V.qk.widths[index])
-            centre = key_centre(call, seq, channel, V)
+            centre = key_centre(call, seq, channel, V).to(stats.centres.dtype.element_ty)
             tl.store(centre_at(stats, seq, V) + channel, centre)
             flags |= tl.max(tl.where(centre != 0, HAS_CENTRE, 0), 0)
     tl.store(flags_at(stats.flags, seq), flags)

@@ -46,8 +46,8 @@ def read_rules(rules: MaskRules) -> MaskRules:
 @triton.jit
 def allows(rules: MaskRules, diagonal: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """Whether the queries at `rows` see the keys at `columns`."""
-    facing = rows + diagonal
-    return (columns >= facing - rules.window_left) & (columns <= facing + rules.window_right)
+    into_window = (columns - (rows + diagonal - rules.window_left)).to(tl.uint32)  # one comparison for both sides
+    return into_window <= (rules.window_left + rules.window_right).to(tl.uint32)
 
 
 @triton.jit

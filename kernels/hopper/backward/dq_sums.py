@@ -7,12 +7,12 @@ no buffer. Where one tile holds all keys there is nothing to sum. Otherwise TMA 
 from typing import NamedTuple
 
 from ...arguments import Call
-from ...parts.head_stats import HeadStats, centre_at
+from ...parts.head_stats import HAS_CENTRE, HeadStats, centre_at
 from ...parts.scales import gradient_scales, scale_of
 from ...parts.sequences import SeqInfo, visible_in_tile
 from ...parts.walk import visit_start
 from .. import tiles
-from ..blocks import new_stages, new_tiles, zero_accumulator, zeros
+from ..blocks import new_stages, new_tiles, partly_hidden, zero_accumulator, zeros
 from ..dialect import barrier, fence_async_shared, gl, gluon, tma_add, tma_store_wait, warpgroup_mma, warpgroup_mma_wait
 from ..layouts import copy_layout, product_layout, resident_layout
 from ..results import store_result
@@ -53,8 +53,15 @@ def new_sums(DTYPE: gl.constexpr, stats: HeadStats, targets: gl.tuple, result: g
 
 
 @gluon.jit
-def _centre_channels(
-    call: Call, tile: Tile, buffers: Buffers, stage: gl.tensor, dq: DqSums, COPY: gl.constexpr, V: gl.constexpr
+def _copy_channels(
+    call: Call,
+    tile: Tile,
+    buffers: Buffers,
+    stage: gl.tensor,
+    dq: DqSums,
+    COPY: gl.constexpr,
+    PADDED: gl.constexpr,
+    V: gl.constexpr,
 ) -> None:
     width: gl.constexpr = COPY.width
     rows: gl.constexpr = min(ROWS, 2048 // width)  # at a time, to spare registers
@@ -62,15 +69,18 @@ def _centre_channels(
     target = dq.centred_k[COPY.target].index(0).slice(COPY.target_offset, width, dim=1)
     if not V.scaled:
         centres = centre_at(dq.stats, tile.seq, V) + V.qk.starts[COPY.source] + COPY.source_offset
-        centre = gl.load(centres + gl.arange(0, width, gl.SliceLayout(0, layout)))
+        channel = gl.arange(0, width, gl.SliceLayout(0, layout))
+        centre = gl.load(centres + channel, mask=tile.flags & HAS_CENTRE != 0, other=0.0)
     for first in gl.static_range(0, KEYS, rows):
         source = buffers.k[COPY.source].index(stage * (KEYS // ROWS) + first // ROWS)
         keys = source.slice(COPY.source_offset, width, dim=1).slice(first % ROWS, rows).load(layout)
         if not V.scaled:
-            keys = (keys.to(gl.float32) - centre[None, :]).to(keys.dtype)
-        steps = gl.arange(0, rows, gl.SliceLayout(1, layout))
-        seen = visible_in_tile(call.keys, tile.seq.keys, tile.start + first, steps, V.key_mask)
-        target.slice(first, rows).store(gl.where(seen[:, None], keys, gl.zeros_like(keys)))
+            keys -= centre[None, :]
+        if PADDED:
+            steps = gl.arange(0, rows, gl.SliceLayout(1, layout))
+            seen = visible_in_tile(call.keys, tile.seq.keys, tile.start + first, steps, V.key_mask)
+            keys = gl.where(seen[:, None], keys, gl.zeros_like(keys))
+        target.slice(first, rows).store(keys)
 
 
 @gluon.jit
@@ -87,7 +97,10 @@ def centre_keys(
     """Copy k without its hidden keys, and without its centre, which a rounded dS would let into dq."""
     for index in gl.static_range(len(T.copies)):
         if T.copies[index].target == SHARE or not T.shares_dq:
-            _centre_channels(call, tile, buffers, stage, dq, T.copies[index], V)
+            if partly_hidden(tile.seq.keys, tile.start, KEYS):
+                _copy_channels(call, tile, buffers, stage, dq, T.copies[index], True, V)
+            else:
+                _copy_channels(call, tile, buffers, stage, dq, T.copies[index], False, V)
     fence_async_shared()
     barrier()
 

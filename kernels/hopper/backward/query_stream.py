@@ -3,12 +3,14 @@
 from typing import NamedTuple
 
 from ...arguments import Call
+from ...parts.operands import row_stride, token_at
 from ...parts.sequences import SeqInfo
 from ...parts.walk import visit_start
 from .. import tiles
 from ..blocks import fetch, fetch_vectors, in_stage, matrix_index, new_stages, new_tiles
 from ..dialect import gl, gluon, tma_load
 from ..layouts import vector_layout
+from ..ptx import prefetch_rows
 from ..ring import Ring, claim, new_ring
 from ..schedule import for_each_tile
 from ..tile_queue import Tile, TileQueue, new_queue
@@ -75,6 +77,10 @@ def _load_tile(
     q_source, k_source, v_source, grad_source, bias_source, vector_sources = sources
     token_bytes: gl.constexpr = (V.qk.width + V.v.width) * 2
     bias_bytes: gl.constexpr = T.key_blocks * bias_source.block_type.nbytes if V.bias.present else 0
+    if T.key_stages == 1 and not T.keys_in_registers:  # the load below has to wait for the last tile's end
+        count_of_keys = gl.minimum(T.key_blocks * ROWS, tile.seq.keys.length - tile.start)
+        prefetch_rows(token_at(call.k, tile.seq, tile.start, True), row_stride(call.k), count_of_keys, V.qk.dim)
+        prefetch_rows(token_at(call.v, tile.seq, tile.start, True), row_stride(call.v), count_of_keys, V.v.dim)
     stage, arrival = claim(buffers.key_ring, key_count, T.key_blocks * ROWS * token_bytes)
     for block in gl.static_range(T.key_blocks):
         token, place = tile.seq.keys.origin + tile.start + block * ROWS, stage * T.key_blocks + block

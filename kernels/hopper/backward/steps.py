@@ -5,14 +5,15 @@ from typing import NamedTuple
 from ...arguments import Call
 from ...parts.dropout import dropout_state
 from ...parts.head_stats import HAS_ROW_MAXES
+from ...parts.mask_rules import allows
 from ...parts.operands import split_offset
 from ...parts.rows import clear_rows
 from ...parts.scales import GradientScales, product_scale, scale_of
-from ...parts.scores import hide, log2_scale, to_logits, weigh
+from ...parts.scores import log2_scale, to_logits, weigh
 from ...parts.sequences import SeqInfo, visible_in_tile, with_key_heads
 from ...parts.sparse import hide_sparse
 from ...parts.walk import on_edge
-from ..blocks import clear_hidden, in_stage, partly_hidden
+from ..blocks import clear_hidden, in_stage, partly_hidden, visible_columns
 from ..dialect import barrier, fence_async_shared, gl, gluon
 from ..layouts import product_layout
 from ..results import store_result
@@ -102,12 +103,15 @@ def softmax_weights(
         logits = hide_sparse(logits, call, seq, (keys.start, query_start), (key_steps, steps), True)
     has_row_maxes = keys.tile.flags & HAS_ROW_MAXES != 0
     if on_edge(route, query_start, ROWS) | partly_hidden(seq.keys, keys.start, ROWS) | has_row_maxes:
-        if on_edge(route, query_start, ROWS):
-            seen = visible_in_tile(call.queries, seq.queries, query_start, steps, V.query_mask)
-            logits = hide(logits, seen[None, :], seq, rows, columns, V)
+        if V.window:
+            logits = gl.where(allows(seq.sizes.rules, seq.diagonal, rows, columns), logits, float("-inf"))
+        if partly_hidden(seq.queries, query_start, ROWS):
+            seen = visible_columns(call.queries, seq.queries, query_start, steps, V.query_mask)
+            logits = gl.where(seen[None, :], logits, float("-inf"))
         if has_row_maxes:  # seldom, and shared memory is the bottleneck
             logits -= vector(buffers, stage, ROW_MAX)
-        logits = gl.where(keys.seen, logits, float("-inf"))
+        if partly_hidden(seq.keys, keys.start, ROWS):
+            logits = gl.where(keys.seen, logits, float("-inf"))
     return weigh(logits, 0.0, log2_scale(keys.scale, V), log_weight), rows, columns
 
 
