@@ -40,7 +40,7 @@ class _KeyTiling(NamedTuple):
     whole_group: bool  # a program sums dk and dv over all query heads of its keys
     key_blocks: int = KEY_TILE // ROWS  # in a tile
     groups: int = 2
-    registers: int = registers(groups=2).computing
+    registers: int = 240
     loader_registers: int = 24
     # The rest is for the one-pass kernel.
     one_pass: bool = False

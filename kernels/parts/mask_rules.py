@@ -47,7 +47,7 @@ def read_rules(rules: MaskRules) -> MaskRules:
 def allows(rules: MaskRules, diagonal: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """Whether the queries at `rows` see the keys at `columns`."""
     into_window = (columns - (rows + diagonal - rules.window_left)).to(tl.uint32)  # one comparison for both sides
-    return into_window <= (rules.window_left + rules.window_right).to(tl.uint32)
+    return into_window <= tl.cast(rules.window_left + rules.window_right, tl.uint32)
 
 
 @triton.jit
