@@ -48,7 +48,8 @@ def results(model: nn.Module, run: Callable[[], Any]) -> tuple[Tensor, Tensor]:
     out = next(floats_in(run())).flatten()
     loss = (out * torch.arange(out.numel()).cos()).sum()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    gradients = torch.autograd.grad(loss, trained, allow_unused=True, materialize_grads=True)
+    # Some models cache a bias, graph and all.
+    gradients = torch.autograd.grad(loss, trained, retain_graph=True, allow_unused=True, materialize_grads=True)
     return out.detach(), torch.cat([gradient.flatten() for gradient in gradients])
 
 

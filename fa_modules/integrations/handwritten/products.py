@@ -1,8 +1,6 @@
 """`@`, `matmul`, `bmm`, `baddbmm` and `einsum` in one form: two tensors, and a letter for each axis."""
 
 import functools
-import re
-import string
 from typing import Any, NamedTuple
 
 import torch
@@ -68,8 +66,6 @@ def parse_product(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> P
         return product._replace(alpha=alpha, beta=beta, addend=args[0])
     if kwargs or not args:
         return None
-    if name == "einsum" and isinstance(args[-1], str):  # einops' own, which some compilers don't look into
-        args = (_with_letters(args[-1]), *args[:-1])
     if name == "einsum":
         operands = args[1] if len(args) == 2 and isinstance(args[1], list | tuple) else args[1:]
         is_pair = len(operands) == 2 and isinstance(args[0], str)
@@ -120,12 +116,6 @@ def _product(equation: str, left: Any, right: Any, is_einsum: bool) -> Product |
     if any(size == 0 for size in sizes.values()):
         return None
     return Product(Operand(left, axes[0]), Operand(right, axes[1]), axes[2], sizes, dtypes[0], is_einsum)
-
-
-@run_while_compiling
-def _with_letters(pattern: str) -> str:
-    words = list(dict.fromkeys(re.findall(r"\w+", pattern)))
-    return re.sub(r"\w+", lambda word: string.ascii_letters[words.index(word[0])], pattern)
 
 
 @run_while_compiling
