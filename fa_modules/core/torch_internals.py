@@ -213,6 +213,11 @@ def saved_tensors_pack_hook() -> Callable[..., Any] | None:
     return None if hooks is None else hooks[0]
 
 
+def times_changed(x: Tensor) -> int | None:
+    """How often `x` has been changed in place."""
+    return getattr(x, "_version", None)
+
+
 def is_parameter_or_its_view(x: Tensor) -> bool:
     return isinstance(x, torch.nn.Parameter) or isinstance(getattr(x, "_base", None), torch.nn.Parameter)
 

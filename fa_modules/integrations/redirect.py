@@ -24,6 +24,7 @@ from fa_modules.integrations.callers import follow_recomputation, frames_within,
 from fa_modules.integrations.handwritten.chain import is_plain, name_of
 from fa_modules.integrations.handwritten.deferred import DeferredChain, deferred_in, new_deferred, with_values
 from fa_modules.integrations.handwritten.products import PRODUCTS, parse_product
+from fa_modules.integrations.handwritten.steps import note_constant
 from fa_modules.integrations.handwritten.traced import TracedChains
 from fa_modules.integrations.layer import Swapped, record_stock_call, report_stock_call
 from fa_modules.integrations.masks import mask_arguments
@@ -40,7 +41,8 @@ _PRODUCTS = {torch.einsum, torch.linalg.matmul, Tensor.__matmul__} | {
     getattr(owner, name) for owner in (torch, Tensor) for name in ("matmul", "mm", "bmm", "baddbmm")
 }
 _SOFTMAXES = {torch.softmax, Tensor.softmax, F.softmax, torch.special.softmax}
-_INTERCEPTED = {builtin_sdpa, *_PRODUCTS, *_SOFTMAXES}
+_CONSTANTS = {torch.tensor, torch.scalar_tensor}
+_INTERCEPTED = {builtin_sdpa, *_CONSTANTS, *_PRODUCTS, *_SOFTMAXES}
 _UNFLATTEN = Tensor.unflatten
 
 
@@ -100,6 +102,10 @@ class Redirect(TorchFunctionMode):
         return self.traced.call(self, func, args, kwargs)
 
     def _intercept(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in _CONSTANTS:  # it may be the value of a mask
+            constant = func(*args, **kwargs)
+            note_constant(constant, args[0] if args else None)
+            return constant
         if func in _SOFTMAXES:
             size = args[0].numel() if self.other_products and args and is_plain(args[0]) else None
             for reason in [reason for shape, reason in self.other_products if math.prod(shape) == size][-1:]:

@@ -74,6 +74,17 @@ def working_model(family: str) -> tuple[nn.Module, Callable[[], Any], tuple[Tens
 
 
 def examine(family: str) -> Outcome:
+    outcome = compare(family)
+    if outcome.verdict == "DIFFERS":  # rounding can flip a ReLU or a maximum, and with it a gradient
+        torch.set_default_dtype(torch.float64)
+        again = compare(family)
+        torch.set_default_dtype(torch.float32)
+        if again.verdict != "not built":
+            return again._replace(details=(*again.details, f"in float64; in float32, {outcome.details[0]}"))
+    return outcome
+
+
+def compare(family: str) -> Outcome:
     found = working_model(family)
     if isinstance(found, str):
         return Outcome(family, "not built", (found,))

@@ -67,7 +67,7 @@ def _built(make: Callable[[], nn.Module]) -> nn.Module | None:
             if sum(parameter.numel() for parameter in make().parameters()) > MOST_PARAMETERS:
                 return None
         torch.manual_seed(0)
-        model = make().float().eval()
+        model = make().to(torch.get_default_dtype()).eval()
     except TimeoutError:
         raise
     except Exception:
@@ -142,7 +142,11 @@ def _transformers_inputs(model: Any) -> Iterator[dict[str, Any]]:
     others = [other for other in others if other.keys() <= accepted.keys()]
     guesses = [*({**text, **other} for other in others[:1]), text] if "input_ids" in accepted else []
     for guess in guesses + others:
-        yield {name: x for name, x in {**guess, "decoder_input_ids": tokens}.items() if name in accepted}
+        yield {
+            name: x
+            for name, x in {**guess, "decoder_input_ids": tokens, "use_cache": False}.items()
+            if name in accepted
+        }
 
 
 def _diffusers(name: str) -> Iterator[Attempt]:
@@ -154,7 +158,8 @@ def _diffusers(name: str) -> Iterator[Attempt]:
         settings["block_out_channels"] = (32,) * len(widths)
     head = defaults.get("attention_head_dim")
     width = 2 * head if type(head) is int else 128
-    fitted = r"(\w+_)?(cross_attention_dim|hidden_size|hidden_dim|model_dim)|dim|caption_projection_dim"
+    fitted = r"(\w+_)?(cross_attention_dim|hidden_size|hidden_dim|model_dim)|dim"
+    fitted += r"|(caption_projection|joint_attention|text_embed|cap_feat)_dim"
     tiny = {r"base_dim|(en|de)coder_\w*(dim|channels)|time_embed_dim|\w+_(embed_dim|channels)": 32}
     for extra in ({fitted: width}, {}, {fitted: width, **tiny}):
         model = _built(functools.partial(kind, **settings | _small(defaults, extra)))
@@ -176,14 +181,14 @@ def _fit_width(layer: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | Non
 def _diffusers_inputs(model: Any, width: int) -> Iterator[dict[str, Any]]:
     parameters = inspect.signature(model.forward).parameters
     channels = model.config.get("in_channels") or model.config.get("input_channels") or 3
-    side = 32 if re.search("Autoencoder|VQ", type(model).__name__) else 8
+    side = 32 if re.search("Autoencoder|VQ", type(model).__name__) else 16 if "Net" in type(model).__name__ else 8
     shapes = [(channels, side, side), (TOKENS, channels), (channels, 1, side, side), (channels, 5, side, side)]
     shapes += [(1, channels, side, side), (channels, 64)]
     axes = len(model.config.get("axes_dims_rope") or (0, 0, 0))
     for shape, has_options in itertools.product(shapes, (True, False)):
         sample, pair = torch.randn(1, *shape), torch.tensor([[8.0, 8.0]])
         common = {
-            r"timesteps?(_r)?|t|sigma": torch.tensor([3]),
+            r"timesteps?(_r)?|t|sigma": torch.tensor([3] if has_options else [3.0]),
             r"encoder_hidden_states|context": torch.randn(1, 6, width),
             r"pooled_projections?|class_labels": torch.tensor([1])
             if "class_labels" in parameters
@@ -203,7 +208,7 @@ def _diffusers_inputs(model: Any, width: int) -> Iterator[dict[str, Any]]:
             r"\w*mask\w*": torch.ones(1, 6, dtype=torch.bool),
             r"\w*(encoder_hidden_states|embeds)\w*": torch.randn(1, 6, width),
             r"\w*(size|crop_coords)": pair,
-            r"controlnet_cond": sample if sample.ndim == 3 else torch.randn(1, 3, 64, 64),
+            r"controlnet_cond": sample if sample.ndim == 3 else torch.randn(1, 3, 8 * side, 8 * side),
             r".*": torch.randn(1, width),
         }
         first, *names = (name for name, value in parameters.items() if value.kind is value.POSITIONAL_OR_KEYWORD)

@@ -86,6 +86,12 @@ def bias_then_fill(layer, q, k, v):
     return scores.softmax(-1) @ v
 
 
+def weights_masked_again(layer, q, k, v):
+    keep = layer.keep[:, None, None]
+    scores = torch.where(keep, q @ k.transpose(2, 3) * SCALE, torch.tensor(-1e9, device=q.device))
+    return (scores.softmax(-1).masked_fill(~keep, 0.0) * layer.temperature) @ v
+
+
 def operands_changed_afterwards(layer, q, k, v):
     with torch.no_grad():
         mask = layer.keep[:, None, None].clone()
@@ -104,6 +110,7 @@ ATTENTION = [
     windows,
     biases_in_place,
     bias_then_fill,
+    weights_masked_again,
 ]
 
 

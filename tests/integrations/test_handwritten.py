@@ -62,7 +62,7 @@ def test_a_near_miss_runs_as_before_and_is_reported(mix, device, calls):
 
 @pytest.mark.parametrize(
     "mix",
-    [layers.heads_in_the_batch, layers.softmax_in_fp32, layers.changed_through_a_view, layers.changed_through_data],
+    [layers.heads_in_the_batch, layers.bias_then_fill, layers.changed_through_a_view, layers.changed_through_data],
 )
 def test_compiled(mix, device, kernel_calls):
     check_swap(*build(mix, device), "flash", compile_whole)

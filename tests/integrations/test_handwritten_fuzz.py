@@ -15,8 +15,17 @@ from fa_modules import restore_attention, swap_attention, track_attention
 pytestmark = pytest.mark.filterwarnings("ignore:A swapped")
 
 STEPS_BEFORE = ("scale", "temperature", "bias", "padding", "fill", "cast", "permute", "fold", "shift")
-STEPS_AFTER = ("cast", "permute", "fold", "dropout")
-SPOILERS = ("tanh", "soft fill", "slice in place", "other axis", "second softmax", "renormalise", "map used again")
+STEPS_AFTER = ("cast", "permute", "fold", "dropout", "hide keys")
+SPOILERS = (
+    "tanh",
+    "soft fill",
+    "slice in place",
+    "other axis",
+    "second softmax",
+    "renormalise",
+    "edit map",
+    "map used again",
+)
 
 
 class Program:
@@ -99,6 +108,9 @@ class Program:
             return x - x.amax(key, keepdim=True).detach()
         if name == "dropout":
             return F.dropout(x, 0.3, training=False)
+        if name == "hide keys":
+            factor = self.tensor(self.axes, "j")
+            return self.pick(lambda: x * factor, lambda: x / factor.exp(), lambda: x.masked_fill(factor > 1, 0))()
         if name == "tanh":
             return x.tanh() * 2
         if name == "soft fill":
@@ -119,6 +131,8 @@ class Program:
             x = x.softmax(dim)
         if spoiler == "renormalise":
             x = x / (1 + x.sum(dim, keepdim=True))
+        if spoiler == "edit map":
+            x = x * self.tensor(self.axes, "ij")
         for name in after:
             x = self.step(name, x)
         out = self.second_product(x)

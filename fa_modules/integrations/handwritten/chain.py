@@ -83,6 +83,8 @@ class Chain:
     def _may_follow(self, step: Step, args: tuple[Any, ...]) -> bool:
         if step.kind == "dropout":
             return self.has_softmax and not any(earlier.kind == "dropout" for earlier in self.steps)
+        if self.has_softmax and step.operand is not None and step.kind != "add":
+            return step.kind == "scale" or step.value == 0  # as padding or a mask of heads does: that can go into v
         if step.kind == "shift" and args[1] is not self.peak:
             return False
         return not (self.has_softmax and step.kind in _BEFORE_SOFTMAX)

@@ -37,6 +37,7 @@ class Weights:
         self.left, self.right = (arranged(x, product.axes, product.summed) for x in (product.left, product.right))
         self.scale, self.dropout_p = product.alpha, 0.0
         self.terms: list[Term] = []
+        self.factors: list[Tensor] | None = None  # of the weights; None until the softmax
         self.key_dim: int | None = None  # known from the softmax, or from the subtraction of its maximum
         if product.addend is not None and product.beta != 0:
             self.terms.append(Term(self._aligned(product.addend), product.beta, False, product.dtype))
@@ -44,7 +45,10 @@ class Weights:
     def take(self, step: Step) -> str | None:
         """Follow one step, or say why not."""
         self.dtype = step.dtype
-        if step.kind == "scale" and step.operand is None:
+        if self.factors is not None and step.operand is not None:
+            factor = ~step.operand if step.kind == "fill" else 1 / step.operand if step.value == -1 else step.operand
+            self.factors.append(self._aligned(factor))
+        elif step.kind == "scale" and step.operand is None:
             self.scale = self.scale * step.value
             self.terms = [term._replace(value=term.value * step.value) for term in self.terms]
         elif step.kind == "scale":
@@ -56,7 +60,7 @@ class Weights:
         elif step.kind in ("shift", "softmax"):
             if self.key_dim is not None and self.key_dim != step.value:
                 return "it subtracts a maximum over another axis than that of its softmax"
-            self.key_dim = step.value
+            self.key_dim, self.factors = step.value, [] if step.kind == "softmax" else None
         elif step.kind == "dropout":
             self.dropout_p = step.value
         elif step.kind == "permute":
@@ -74,6 +78,7 @@ class Weights:
     def _change_each(self, change: Callable[[Tensor], Tensor]) -> None:
         self.left, self.right = change(self.left), change(self.right)
         self.terms = [term._replace(tensor=change(term.tensor)) for term in self.terms]
+        self.factors = self.factors and [change(factor) for factor in self.factors]
 
     def _multiply(self, factor: Tensor) -> str | None:
         def fits(x: Tensor) -> bool:
@@ -234,6 +239,10 @@ def fuse(
     if not all(term.value <= -PADDING_GAP for term in weights.terms if term.is_fill):
         return f"it masks with a value above {-PADDING_GAP:.0f}, which leaves the masked keys some weight"
     v = _as_dtype(arranged(values, axes, [axis for axis in second.axes if axis not in axes]), second.dtype)
+    for factor in weights.factors or ():
+        if any(factor.shape[dim] != 1 and k.shape[dim] == v.shape[dim] == 1 for dim in range(len(axes))):
+            return "it masks or scales its attention map query by query"
+        v = _as_dtype(v * factor[..., None], second.dtype)
     if max(q.shape[-1], v.shape[-1]) > WIDEST_HEAD:
         return f"its heads are wider than {WIDEST_HEAD}"
 

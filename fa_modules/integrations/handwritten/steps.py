@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fa_modules.core.checks import FLOATS
-from fa_modules.core.torch_internals import autocast_dtype
+from fa_modules.core.torch_internals import autocast_dtype, times_changed
 from fa_modules.integrations.handwritten.products import broadcasts_to
 
 
@@ -63,6 +63,16 @@ def parse_step(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step
     return step._replace(dtype=None, in_place=True) if in_place and step is not None else step
 
 
+def note_constant(x: Tensor, value: Any) -> None:
+    """Remember the number that `x` was just made from, since reading it back would wait for the GPU."""
+    if isinstance(value, float) and not (x.is_inference() or x.requires_grad):
+        x.__dict__["_made_from"] = value
+
+
+def known_value(x: Tensor) -> float | None:
+    return x.__dict__["_made_from"] if "_made_from" in x.__dict__ and times_changed(x) == 0 else None
+
+
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float | torch.SymFloat | torch.SymInt)
 
@@ -103,8 +113,8 @@ def _subtract(x: Slot, other: Any, *, alpha: float = 1) -> Step | None:
 
 
 def _fill(x: Slot, mask: Any, value: Any) -> Step | None:
-    if type(value) is Tensor and value.ndim == 0 and value.is_cpu and not value.requires_grad:
-        value = None if torch.compiler.is_compiling() else value.item()  # reading one on a GPU would wait for it
+    if isinstance(value, Tensor) and not torch.compiler.is_compiling():
+        value = known_value(value)
     is_sound = _is_number(value) and _is_operand(x, mask) and mask.dtype == torch.bool
     return Step("fill", value, mask) if is_sound else None
 

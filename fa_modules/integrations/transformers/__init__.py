@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from fa_modules.integrations.layer import Swapped, remove_pre_hooks
+from fa_modules.integrations.redirect import RedirectedLayer
 from fa_modules.integrations.survey import names_used
 from fa_modules.integrations.versions import why_too_old
 
@@ -25,7 +26,6 @@ from fa_modules.integrations.transformers.packing import PackingHook
 
 __all__: list[str] = []
 
-_SPARSE = "it selects its keys with a sparse indexer"
 
 AttentionInterface.register(NAME, attention_forward)
 AttentionMaskInterface.register(NAME, make_mask)
@@ -51,7 +51,8 @@ def choose(module: nn.Module) -> type[Swapped] | str | None:
         return None
     if getattr(module.config, "output_attentions", False):
         return "its config has output_attentions=True, which transformers allows only with eager attention"
-    return _SPARSE if "indexer" in names else InterfaceLayer
+    # A sparse layer makes a mask of its chosen keys only for the implementations that it knows, so it keeps its own.
+    return RedirectedLayer if "indexer" in names else InterfaceLayer
 
 
 def remember(module: nn.Module) -> None:
@@ -62,7 +63,7 @@ def remember(module: nn.Module) -> None:
         return
     if not isinstance(module, PreTrainedModel) and not implementations <= {"eager", "sdpa", None}:
         return  # The model around it goes on making its masks, and we read only theirs.
-    if any(choose(part) == _SPARSE for part in module.modules()):
+    if any(choose(part) is RedirectedLayer for part in module.modules()):
         return  # Such a layer would follow the config. The others take copies of their own, when their turn comes.
     use_own_configs(module)
     # Each layer that shares a config keeps its own note, since any of them may be pruned.
