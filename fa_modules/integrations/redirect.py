@@ -107,9 +107,8 @@ class Redirect(TorchFunctionMode):
             note_constant(constant, args[0] if args else None)
             return constant
         if func in _SOFTMAXES:
-            size = args[0].numel() if self.other_products and args and is_plain(args[0]) else None
-            for reason in [reason for shape, reason in self.other_products if math.prod(shape) == size][-1:]:
-                self.report(reason)
+            if self.other_products and args and is_plain(args[0]):
+                self._report_missed_scores(args[0])
             return func(*args, **kwargs)
         frames = frames_within(sys._getframe(2), _RUN)
         if is_our_call(frames):
@@ -123,6 +122,12 @@ class Redirect(TorchFunctionMode):
             return func(*args, **kwargs)
         return self._fused_attention(args, kwargs) if func is builtin_sdpa else self._product(func, args, kwargs)
 
+    def _report_missed_scores(self, scores: Tensor) -> None:
+        """A softmax as large as an earlier product shows that the product was attention's after all."""
+        reasons = [reason for shape, reason in self.other_products if math.prod(shape) == scores.numel()]
+        if reasons:
+            self.report(reasons[-1])
+
     def _twin(self) -> "Redirect":
         settings = {"scale": self.default_scale, "heads_share_mask": self.heads_share_mask, "wants_map": self.wants_map}
         return Redirect(self.options, layer=self.layer, **settings)  # type: ignore[arg-type]
@@ -132,9 +137,8 @@ class Redirect(TorchFunctionMode):
         if product is None:
             return func(*args, **kwargs)
         operands = (product.left.tensor, product.right.tensor)
-        if any(map(is_parameter_or_its_view, operands)) or (
-            not product.is_einsum and operands[1].ndim == 2 < operands[0].ndim
-        ):
+        has_one_matrix = not product.is_einsum and operands[0].ndim > 2 and operands[1].ndim == 2
+        if has_one_matrix or any(map(is_parameter_or_its_view, operands)):
             return func(*args, **kwargs)  # a projection, and not worth a copy of its weights
         if self.wants_map:
             obstacle = "it was asked for its attention map"
@@ -204,9 +208,10 @@ class RedirectedLayer(Swapped):
         wants_map = any(kwargs.get(name) is True for name in MAP_REQUESTS)
         redirect = Redirect(self.attention_options, layer=self, wants_map=wants_map)
         result = redirect.run(super().forward, *args, **kwargs)
-        if not (redirect.was_used or redirect.was_reported):
-            for reason in [reason for shape, reason in redirect.other_products if len(shape) > 2][:1]:
-                record_stock_call(self, reason)
+        # Batched products without a softmax: linear attention, perhaps. That is worth a line, but no warning.
+        reasons = [reason for shape, reason in redirect.other_products if len(shape) > 2]
+        if reasons and not (redirect.was_used or redirect.was_reported):
+            record_stock_call(self, reasons[0])
         return result
 
 

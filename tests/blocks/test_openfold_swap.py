@@ -88,8 +88,9 @@ def test_a_changed_copy_keeps_its_own_forward(block):
 
 def assert_swap_matches(block, inputs, mask, **hints):
     exact = results(copy.deepcopy(block).double(), [x.double() for x in inputs], 1.0, mask=mask.double(), **hints)
-    assert [layer.certain for layer in swap_attention(block, backend="reference").swapped] == [True]
+    report = swap_attention(block, backend="reference")
     assert_close(results(block, inputs, 1.0, mask=mask, **hints), exact, 1e-5)
+    assert [layer.name for layer in report.swapped] == [""]  # the whole block, and not the attention within it
 
 
 @pytest.mark.parametrize("name", BLOCKS)
