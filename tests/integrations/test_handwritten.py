@@ -171,9 +171,9 @@ def test_scores_that_enter_a_checkpoint(kind, device):
 
 
 class WithMap(nn.Module):
-    def __init__(self, dropout_p=0.0):
+    def __init__(self, dropout_p=0.0, scale_shape=()):
         super().__init__()
-        self.scale, self.dropout = nn.Parameter(torch.tensor(SCALE)), nn.Dropout(dropout_p)
+        self.scale, self.dropout = nn.Parameter(torch.full(scale_shape, SCALE)), nn.Dropout(dropout_p)
 
     def forward(self, q, k, v, output_attentions=False):
         weights = self.dropout((k @ (q * self.scale).mT).softmax(-2)).mT
@@ -188,7 +188,7 @@ def test_a_returned_map_is_computed_only_if_it_is_used(kind, device):
         out, weights = model(q, k, v) if kind is None else CHECKPOINTS[kind](model, q, k, v)
         return torch.cat([out, weights], -1)
 
-    model, _ = check_swap(WithMap().to(device), run)
+    model, _ = check_swap(WithMap(scale_shape=(32,)).to(device), run)  # a single scale's gradient nearly cancels here
     with track_attention(model) as usage:
         _, weights = model(q, k, v)
         assert weights.shape == (2, 2, 5, 5) and not usage.missed
