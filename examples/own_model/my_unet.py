@@ -2,8 +2,8 @@
 
 In this folder:
 
-    fa-train --config-dir conf model=my_unet data=my_shapes optimizer.lr=2e-3 output_dir=runs/shapes
-    fa-sample runs/shapes --prompt 0 1 2
+    fa-train --config-dir conf model=my_unet data=my_shapes optimizer.lr=2e-3 trainer.max_steps=1500 output_dir=shapes
+    fa-sample shapes --prompt 0 1 2
 """
 
 import torch
