@@ -22,11 +22,11 @@ from ..parts.sparse import BLOCK, FULL
 from ..runtime.script import Script
 
 _HIDDEN = tl.constexpr(sparse_layout.HIDDEN)
-_ROW_WORDS = tl.constexpr(sparse_layout.ROW_WORDS)
+_ROW_BYTES = tl.constexpr(sparse_layout.BLOCK // 8)
 _BIT_BLOCK_WORDS = tl.constexpr(sparse_layout.BIT_BLOCK_WORDS)
 _STATES_AT_ONCE = 256
 
-LEAST_LENGTH = 256  # below it, there is hardly a block to skip
+LEAST_LENGTH = sparse_layout.BLOCK  # a walk over blocks visits whole ones
 LEAST_SCORES = 2**25  # below it, two more launches cost the host what the GPU could gain
 _WIDEST_HEAD = 256  # the kernels for wider ones take only a bool mask
 
@@ -38,6 +38,15 @@ def _plane_at(words: tl.tensor, plane: tl.tensor, query_blocks: tl.tensor, key_b
     tables = (query_blocks + key_blocks + 4 * blocks + 3) // 4 * 4
     start = words + plane * (tables + (1 + blocks) * _BIT_BLOCK_WORDS)
     return start, start + query_blocks + 2 * blocks, start + tables
+
+
+@triton.jit
+def _store_bits(words: tl.tensor, ones: tl.tensor) -> None:
+    """Packs each row of a block of 0 and 1. A matmul adds eight of them into a byte, with no sums across threads."""
+    steps, places = tl.arange(0, BLOCK)[:, None], tl.arange(0, _ROW_BYTES)[None, :]
+    bit_values = tl.where(steps // 8 == places, 1 << (steps & 7), 0).to(tl.float16)
+    packed = tl.dot(ones, bit_values).to(tl.int32).to(tl.uint8)
+    tl.store(words.to(tl.pointer_type(tl.uint8)) + steps * _ROW_BYTES + places, packed)
 
 
 @triton.jit(do_not_specialize=["inner", "heads", "q_len", "k_len"])
@@ -72,8 +81,8 @@ def classify_blocks(
     in_reach = (low < key_block * BLOCK + BLOCK) & (high > key_block * BLOCK)
     # Rows are padded with zeros to 16 bytes, and a bound that is known to be aligned keeps the loads wide.
     exists = (queries < q_len) & (keys < padded_k_len)
-    sees = (tl.load(pointers, mask=exists & in_reach, other=0) != 0).to(tl.int32)
-    visible = tl.sum(sees)
+    sees = tl.load(pointers, mask=exists & in_reach, other=0) != 0
+    visible = tl.sum(sees.to(tl.int32))
     pairs = tl.minimum(q_len - query_block * BLOCK, BLOCK) * tl.minimum(k_len - key_block * BLOCK, BLOCK)
     state = tl.where(visible == pairs, FULL, tl.where(visible == 0, _HIDDEN, 1 + block))
 
@@ -83,11 +92,10 @@ def classify_blocks(
     if block == 0:
         tl.store(bit_blocks + tl.arange(0, _BIT_BLOCK_WORDS), 0)
     if state > _HIDDEN:
-        bits, in_row = bit_blocks + state.to(tl.int64) * _BIT_BLOCK_WORDS, tl.arange(0, _ROW_WORDS)
-        by_query = tl.sum(tl.reshape(sees << (keys & 31), (BLOCK, _ROW_WORDS, 32)), 2)
-        tl.store(bits + steps[:, None] * _ROW_WORDS + in_row[None, :], by_query)
-        by_key = tl.sum(tl.reshape(sees << (queries & 31), (_ROW_WORDS, 32, BLOCK)), 1)
-        tl.store(bits + (BLOCK + steps[None, :]) * _ROW_WORDS + in_row[:, None], by_key)
+        bits = bit_blocks + state.to(tl.int64) * _BIT_BLOCK_WORDS
+        ones = tl.where(sees, 1.0, 0.0).to(tl.float16)
+        _store_bits(bits, ones)
+        _store_bits(bits + _BIT_BLOCK_WORDS // 2, tl.trans(ones))
 
 
 @triton.jit(do_not_specialize=["query_blocks", "key_blocks"])
