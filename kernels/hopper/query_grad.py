@@ -157,17 +157,25 @@ def _score_grads(
 
 
 @gluon.jit
+def _add_rounded(sums: gl.tensor, grad_scores: gl.tensor, tile: Tile, V: gl.constexpr) -> gl.tensor:
+    """Only keys with a centre need the row sums of dS as it was rounded. Cast keys have none."""
+    if not V.scaled:
+        if tile.flags & HAS_CENTRE != 0:
+            sums += thread_sums(grad_scores.to(gl.float32))
+    return sums
+
+
+@gluon.jit
 def _walk_keys(
     call: Call,
     queries: Queries,
     stream: KeyStream,
-    has_centre: gl.tensor,
     count: gl.tensor,
     GROUP: gl.constexpr,
     V: gl.constexpr,
     T: gl.constexpr,
 ) -> gl.tuple:
-    """dq and, if the keys have a centre, the threads' sums of dS as it was rounded."""
+    """dq, and the sums of `_add_rounded`."""
     route = queries.tile.route
     dtype: gl.constexpr = queries.q[0].dtype
     grad_q, sums = zero_accumulator(ROWS, V.qk), zero_sums()
@@ -175,8 +183,7 @@ def _walk_keys(
     pending = _start_step(call, queries, stream, key_start, count, V)
     grad_scores = _score_grads(pending, call, queries, stream, key_start, count, 0, GROUP, V, T).to(dtype)
     for step in range(1, route.count):
-        if has_centre:
-            sums += thread_sums(grad_scores.to(gl.float32))
+        sums = _add_rounded(sums, grad_scores, queries.tile, V)
         key_start = visit_start(route, step, T.keys, V.key_mask)
         operands = as_operands(grad_scores, grad_q, dtype)
         pending = _start_step(call, queries, stream, key_start, count + 1, V)
@@ -186,8 +193,7 @@ def _walk_keys(
         release(stream.k_ring, count)
         grad_scores = upcoming.to(dtype)
         count += 1
-    if has_centre:
-        sums += thread_sums(grad_scores.to(gl.float32))
+    sums = _add_rounded(sums, grad_scores, queries.tile, V)
     operands = as_operands(grad_scores, grad_q, dtype)
     grad_q = finish(start_accumulate(grad_q, operands, in_stage(stream.k, stage_of(stream.k_ring, count))), operands, 0)
     release(stream.k_ring, count)
@@ -219,7 +225,6 @@ def _compute(shared: gl.tuple, GROUP: gl.constexpr, V: gl.constexpr, T: gl.const
         seen = visible(call.queries, seq.queries, rows, V.query_mask)
         live = seen & (log_weight != float("-inf"))
         scales = gradient_scales(call, gradient, seq, V)
-        has_centre = False if V.scaled else tile.flags & HAS_CENTRE != 0
         if V.lse:
             grad_lse = gl.load(gradient.lse + lse_offset(seq) + rows, mask=seen, other=0.0)
         grad_q, sums = zero_accumulator(ROWS, V.qk), zero_sums()
@@ -235,18 +240,19 @@ def _compute(shared: gl.tuple, GROUP: gl.constexpr, V: gl.constexpr, T: gl.const
             gl.store(deltas, gl.where(live, delta, 0.0), mask=exists)
             scale, rng = product_scale(call, call.q, call.k, seq, V), dropout_state(call, seq, V)
             queries = Queries(tile, start, q, grad_out, row_max, log_weight, delta, scale, scales.gain, rng)
-            grad_q, sums = _walk_keys(call, queries, buffers.stream, has_centre, count, GROUP, V, T)
+            grad_q, sums = _walk_keys(call, queries, buffers.stream, count, GROUP, V, T)
             release(buffers.q_ring, q_count)
             q_count += 1
             count += tile.route.count
         else:
             gl.store(deltas, 0.0, mask=exists)
 
-        if has_centre:
-            excess = row_sums(sums, row_layout)
-            if V.lse:
-                excess -= grad_lse / scales.logits
-            grad_q = _without_centre(grad_q, excess, centre_at(stats, seq, V), V)
+        if not V.scaled:
+            if tile.flags & HAS_CENTRE != 0:
+                excess = row_sums(sums, row_layout)
+                if V.lse:
+                    excess -= grad_lse / scales.logits
+                grad_q = _without_centre(grad_q, excess, centre_at(stats, seq, V), V)
         key_scale = scale_of(call.k, seq, True, V) * call.softmax_scale
         grad_q = [gl.where(by_row(live, chunk), chunk, 0.0) * key_scale * scales.logits for chunk in grad_q]
         store_result(result, seq, start, grad_q, V.qk, False)

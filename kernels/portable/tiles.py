@@ -11,7 +11,7 @@ from .schedule import Tiling
 
 Pass = Literal["forward", "query_grad", "key_grad", "bias_grad", "tangent"]
 TABLE_PATH = Path(__file__).with_name("tiles.json")
-_LONGEST_WHOLE = 64
+_LONGEST_WHOLE = 32
 
 
 class Tile(NamedTuple):

@@ -26,7 +26,7 @@ HOPPER_CALLS = {
     "borrowed-sums": {"dim": 56, "lengths": [1024, 200]},
 }
 TWO_PASS_CALLS = {
-    "lse": {"dim": 64, "return_lse": True, "tensors": [*PADDING, "bias"]},
+    "lse": {"dim": 64, "arithmetic": "fp16", "return_lse": True, "tensors": [*PADDING, "bias"]},
     "wide-dropout": {"dim": 160, "tensors": ["seed"], "dropout_p": 0.1},
 }
 

@@ -20,6 +20,14 @@ def test_any_number_of_batch_dimensions(rig, batch):
     rig.check(q, k, v, key_mask=rig.rand(*batch, k.shape[-3]) < 0.7, scale=0.1)
 
 
+@only("bfloat_inputs", families=PORTABLE)
+@pytest.mark.parametrize(("q_len", "k_len"), [(16, 13), (24, 31)])
+def test_many_short_sequences_take_a_tile_of_their_own_size(rig, q_len, k_len):
+    batch = rig.sized(4, 512)
+    q, k, v = rig.qkv(q_len, k_len, batch=(batch,), heads=4, kv_heads=2, dim=40)
+    rig.check(q, k, v, key_mask=rig.rand(batch, k_len) < 0.8, causal="bottom_right")
+
+
 @only("half_inputs", "fp32")
 @pytest.mark.parametrize(
     ("window", "causal"),
