@@ -17,6 +17,7 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 Attempt = tuple[nn.Module, Callable[[], Any]]
 MOST_PARAMETERS = 40e6
+LARGEST_IMAGE = 518
 TOKENS = 16
 
 # Each maps a pattern for the name of a setting to its small value.
@@ -139,7 +140,7 @@ def _transformers_inputs(model: Any) -> Iterator[dict[str, Any]]:
         {"input_features": torch.randn(2, mel, 2 * getattr(model.config, "max_source_positions", 32))},
         {"input_features": torch.randn(2, 64, getattr(model.config, "feature_projection_input_dim", mel))},
     ]
-    others = [other for other in others if other.keys() <= accepted.keys()]
+    others = [other for other in others if other.keys() <= accepted.keys() and max(size) <= LARGEST_IMAGE]
     guesses = [*({**text, **other} for other in others[:1]), text] if "input_ids" in accepted else []
     for guess in guesses + others:
         yield {

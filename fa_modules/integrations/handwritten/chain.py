@@ -43,7 +43,8 @@ class Chain:
     def __init__(self, product: Product, watcher: Watcher) -> None:
         left, right = (Operand(_copy(x.tensor, product.dtype), x.axes) for x in (product.left, product.right))
         addend = None if product.addend is None or product.beta == 0 else _copy(product.addend)
-        self.product = product._replace(left=left, right=right, addend=addend)
+        # Made anew, here and for each step: torch 2.11 can't carry a result of `_replace` over a graph break.
+        self.product = Product(*product._replace(left=left, right=right, addend=addend))
         self.watcher = watcher
         self.steps: list[Step] = []
         self.newest: Slot | None = Slot(product.shape, product.dtype, left.tensor.device)  # None once it has ended
@@ -66,10 +67,13 @@ class Chain:
             return None
         if step.kind == "none":
             return step, newest
-        step = step._replace(
+        step = Step(
+            kind=step.kind,
+            value=step.value,
             operand=None if step.operand is None else _copy(step.operand),
             shape=newest.shape if step.shape is None else step.shape,
             dtype=newest.dtype if step.dtype is None else step.dtype,
+            in_place=step.in_place,
         )
         result = newest if step.in_place else Slot(step.shape, step.dtype, newest.device)
         if step.kind == "peak":
