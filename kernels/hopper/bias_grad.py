@@ -32,7 +32,7 @@ ROWS = gl.constexpr(tiles.ROWS)  # of a warpgroup, and the keys that it takes at
 LABEL_WORDS = gl.constexpr(8)
 
 
-class Buffers(NamedTuple):
+class BiasGradBuffers(NamedTuple):
     q: gl.tuple
     grad_out: gl.tuple
     vectors: gl.tensor
@@ -52,7 +52,7 @@ class Label(NamedTuple):
     delta_scale: gl.tensor
 
 
-class Task(NamedTuple):
+class BiasTask(NamedTuple):
     anchor: SeqInfo  # of the first sample
     last: gl.tensor
     query_start: gl.tensor
@@ -60,7 +60,7 @@ class Task(NamedTuple):
 
 
 @gluon.jit
-def _task(call: Call, splits: gl.tensor, V: gl.constexpr) -> Task:
+def _task(call: Call, splits: gl.tensor, V: gl.constexpr) -> BiasTask:
     """Programs that read the same samples are neighbours, so that they meet in the L2 cache."""
     sizes = read_sizes(call.sizes)
     key_tiles, query_tiles, splits = gl.cdiv(sizes.k_len, TILE), gl.cdiv(sizes.q_len, TILE), read_size(splits)
@@ -69,18 +69,18 @@ def _task(call: Call, splits: gl.tensor, V: gl.constexpr) -> Task:
     first = outer * sizes.inner + (split.to(gl.int64) * sizes.inner // splits).to(gl.int32)
     last = outer * sizes.inner + ((split + 1).to(gl.int64) * sizes.inner // splits).to(gl.int32)
     anchor = seq_info(call, sizes, first, matrix % sizes.heads, V)
-    return Task(anchor, last, tile // key_tiles * TILE, tile % key_tiles * TILE)
+    return BiasTask(anchor, last, tile // key_tiles * TILE, tile % key_tiles * TILE)
 
 
 @gluon.jit
-def _counts(call: Call, seq: SeqInfo, task: Task, V: gl.constexpr) -> gl.tensor:
+def _counts(call: Call, seq: SeqInfo, task: BiasTask, V: gl.constexpr) -> gl.tensor:
     queries = (task.query_start < seq.queries.end) & (task.query_start + TILE > seq.queries.first)
     keys = (task.key_start < seq.keys.end) & (task.key_start + TILE > seq.keys.first)
     return queries & keys & runs_here(call, seq, V)
 
 
 @gluon.jit
-def _label_of(call: Call, gradient: Gradient, seq: SeqInfo, task: Task, V: gl.constexpr) -> Label:
+def _label_of(call: Call, gradient: Gradient, seq: SeqInfo, task: BiasTask, V: gl.constexpr) -> Label:
     edges = gl.where(partly_hidden(seq.queries, task.query_start, TILE) | V.window, 3, 0)
     for half in gl.static_range(2):
         edges |= partly_hidden(seq.keys, task.key_start + half * ROWS, ROWS).to(gl.int32) << half
@@ -91,7 +91,7 @@ def _label_of(call: Call, gradient: Gradient, seq: SeqInfo, task: Task, V: gl.co
 
 
 @gluon.jit
-def _write_label(buffers: Buffers, count: gl.tensor, fields: gl.tuple) -> None:
+def _write_label(buffers: BiasGradBuffers, count: gl.tensor, fields: gl.tuple) -> None:
     places = gl.arange(0, LABEL_WORDS, gl.BlockedLayout([LABEL_WORDS], [32], [1], [0]))
     words = places * 0
     for index in gl.static_range(len(fields)):
@@ -101,7 +101,7 @@ def _write_label(buffers: Buffers, count: gl.tensor, fields: gl.tuple) -> None:
 
 
 @gluon.jit
-def _read_label(buffers: Buffers, count: gl.tensor) -> Label:
+def _read_label(buffers: BiasGradBuffers, count: gl.tensor) -> Label:
     """Waits for the stage. Every thread holds every word, so the sums cost nothing."""
     layout: gl.constexpr = gl.BlockedLayout([LABEL_WORDS], [32], [4], [0])
     words = buffers.labels.index(receive(buffers.ring, count)).load(layout)
@@ -112,7 +112,7 @@ def _read_label(buffers: Buffers, count: gl.tensor) -> Label:
 
 @gluon.jit
 def _load(
-    call: Call, gradient: Gradient, splits: gl.tensor, sources: gl.tuple, buffers: Buffers, V: gl.constexpr
+    call: Call, gradient: Gradient, splits: gl.tensor, sources: gl.tuple, buffers: BiasGradBuffers, V: gl.constexpr
 ) -> None:
     q_source, k_source, v_source, grad_source, vector_sources = sources
     task = _task(call, splits, V)
@@ -174,7 +174,7 @@ def _half(block: gl.tuple, stage: gl.tensor, HALF: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _compute(
-    call: Call, splits: gl.tensor, grad_bias: gl.tensor, buffers: Buffers, GROUP: gl.constexpr, V: gl.constexpr
+    call: Call, splits: gl.tensor, grad_bias: gl.tensor, buffers: BiasGradBuffers, GROUP: gl.constexpr, V: gl.constexpr
 ) -> None:
     """A warpgroup takes half of the queries."""
     layout: gl.constexpr = product_layout(ROWS)
@@ -231,7 +231,7 @@ def hopper_bias_grad(
     T: gl.constexpr,
 ) -> None:
     """`grad_bias` is zeroed fp32. One split makes the result bit-exact."""
-    buffers = Buffers(
+    buffers = BiasGradBuffers(
         new_stages(q_first.dtype, T.stages, TILE, V.qk),
         new_stages(q_first.dtype, T.stages, TILE, V.v),
         gl.allocate_shared_memory(gl.float32, [3 * T.stages, TILE], vector_layout()),

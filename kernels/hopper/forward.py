@@ -46,12 +46,12 @@ from .results import store_result, store_with_residual
 from .ring import Ring, claim, new_ring, receive, release, stage_of
 from .roles import run_roles
 from .schedule import Work, for_each_tile
-from .tile_queue import Tile, TileQueue, has_tile, new_queue, take_tile
+from .tile_queue import TileQueue, WorkTile, has_tile, new_queue, take_tile
 
 _LOWEST = gl.constexpr(-3.4028234663852886e38)  # the maximum of a row that has seen nothing; -inf - -inf would be NaN
 
 
-class Buffers(NamedTuple):
+class ForwardBuffers(NamedTuple):
     q: gl.tuple  # a block for each warpgroup in each stage
     q_ring: Ring
     stream: KeyStream
@@ -71,7 +71,7 @@ class Scores(NamedTuple):
 class Queries(NamedTuple):
     """A warpgroup's part of a tile."""
 
-    tile: Tile
+    tile: WorkTile
     start: gl.tensor
     scale: gl.tensor  # of the products
     rng: gl.tuple
@@ -79,7 +79,13 @@ class Queries(NamedTuple):
 
 @gluon.jit
 def _load_tile(
-    call: Call, tile: Tile, context: gl.tuple, q_count: gl.tensor, count: gl.tensor, V: gl.constexpr, T: gl.constexpr
+    call: Call,
+    tile: WorkTile,
+    context: gl.tuple,
+    q_count: gl.tensor,
+    count: gl.tensor,
+    V: gl.constexpr,
+    T: gl.constexpr,
 ) -> gl.tensor:
     q_source, key_sources, buffers = context
     stage, arrival = claim(buffers.q_ring, q_count, T.groups * ROWS * V.qk.width * 2)
@@ -157,7 +163,7 @@ def _await_operands(
 @gluon.jit
 def _attend(
     call: Call,
-    buffers: Buffers,
+    buffers: ForwardBuffers,
     queries: Queries,
     row_max: gl.tensor,
     q_count: gl.tensor,
@@ -233,7 +239,7 @@ def hopper_forward(
     T: gl.constexpr,
 ) -> None:
     """`results` are out and lse."""
-    buffers = Buffers(
+    buffers = ForwardBuffers(
         new_stages(q_first.dtype, T.q_stages * T.groups, ROWS, V.qk),
         new_ring(T.q_stages, T.groups),
         new_stream(q_first.dtype, bias, V, T),

@@ -13,7 +13,7 @@ from .blocks import clear_hidden, fetch, in_stage, matrix_index, new_stages, new
 from .dialect import gl, gluon, tma_load
 from .layouts import product_layout
 from .ring import Ring, claim, new_ring, stage_of
-from .tile_queue import Tile
+from .tile_queue import WorkTile
 
 ROWS = gl.constexpr(tiles.ROWS)  # queries to a warpgroup
 _SUMS = gl.constexpr(8)  # partial sums to a row: two in each of the threads that share it
@@ -36,7 +36,7 @@ def new_stream(DTYPE: gl.constexpr, bias: gl.tensor, V: gl.constexpr, T: gl.cons
 
 @gluon.jit
 def load_keys(
-    call: Call, tile: Tile, sources: gl.tuple, stream: KeyStream, count: gl.tensor, V: gl.constexpr, T: gl.constexpr
+    call: Call, tile: WorkTile, sources: gl.tuple, stream: KeyStream, count: gl.tensor, V: gl.constexpr, T: gl.constexpr
 ) -> gl.tensor:
     """Load every step of a tile of queries, and give the new count of steps. `sources` describe k, v and the bias."""
     k_source, v_source, bias_source = sources
@@ -82,7 +82,13 @@ def positions(product: gl.tensor, query_start: gl.tensor, key_start: gl.tensor) 
 
 @gluon.jit
 def masked_logits(
-    products: gl.tensor, scale: gl.tensor, bias: gl.tensor, call: Call, tile: Tile, starts: gl.tuple, V: gl.constexpr
+    products: gl.tensor,
+    scale: gl.tensor,
+    bias: gl.tensor,
+    call: Call,
+    tile: WorkTile,
+    starts: gl.tuple,
+    V: gl.constexpr,
 ) -> gl.tensor:
     """`starts` are the first query and the first key."""
     seq, key_start = tile.seq, starts[1]

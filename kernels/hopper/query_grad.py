@@ -45,10 +45,10 @@ from .results import store_result
 from .ring import Ring, claim, new_ring, receive, release, stage_of
 from .roles import run_roles
 from .schedule import Work, for_each_tile
-from .tile_queue import Tile, TileQueue, has_tile, new_queue, take_tile
+from .tile_queue import TileQueue, WorkTile, has_tile, new_queue, take_tile
 
 
-class Buffers(NamedTuple):
+class QueryGradBuffers(NamedTuple):
     q: gl.tuple  # a block for each warpgroup in each stage
     grad_out: gl.tuple
     q_ring: Ring
@@ -56,10 +56,10 @@ class Buffers(NamedTuple):
     queue: TileQueue
 
 
-class Queries(NamedTuple):
+class SavedQueries(NamedTuple):
     """A warpgroup's part of a tile."""
 
-    tile: Tile
+    tile: WorkTile
     start: gl.tensor
     q: gl.tuple
     grad_out: gl.tuple
@@ -73,7 +73,13 @@ class Queries(NamedTuple):
 
 @gluon.jit
 def _load_tile(
-    call: Call, tile: Tile, context: gl.tuple, q_count: gl.tensor, count: gl.tensor, V: gl.constexpr, T: gl.constexpr
+    call: Call,
+    tile: WorkTile,
+    context: gl.tuple,
+    q_count: gl.tensor,
+    count: gl.tensor,
+    V: gl.constexpr,
+    T: gl.constexpr,
 ) -> gl.tensor:
     query_sources, key_sources, gradient, out, buffers = context
     seq = tile.seq
@@ -121,7 +127,7 @@ def _row_products(grad_out: gl.tuple, out: gl.tuple, LAYOUT: gl.constexpr) -> gl
 
 @gluon.jit
 def _start_step(
-    call: Call, queries: Queries, stream: KeyStream, key_start: gl.tensor, count: gl.tensor, V: gl.constexpr
+    call: Call, queries: SavedQueries, stream: KeyStream, key_start: gl.tensor, count: gl.tensor, V: gl.constexpr
 ) -> gl.tuple:
     """Begin q.k and dP."""
     k, v = in_stage(stream.k, receive(stream.k_ring, count)), in_stage(stream.v, receive(stream.v_ring, count))
@@ -133,7 +139,7 @@ def _start_step(
 def _score_grads(
     pending: gl.tuple,
     call: Call,
-    queries: Queries,
+    queries: SavedQueries,
     stream: KeyStream,
     key_start: gl.tensor,
     count: gl.tensor,
@@ -157,7 +163,7 @@ def _score_grads(
 
 
 @gluon.jit
-def _add_rounded(sums: gl.tensor, grad_scores: gl.tensor, tile: Tile, V: gl.constexpr) -> gl.tensor:
+def _add_rounded(sums: gl.tensor, grad_scores: gl.tensor, tile: WorkTile, V: gl.constexpr) -> gl.tensor:
     """Only keys with a centre need the row sums of dS as it was rounded. Cast keys have none."""
     if not V.scaled:
         if tile.flags & HAS_CENTRE != 0:
@@ -168,7 +174,7 @@ def _add_rounded(sums: gl.tensor, grad_scores: gl.tensor, tile: Tile, V: gl.cons
 @gluon.jit
 def _walk_keys(
     call: Call,
-    queries: Queries,
+    queries: SavedQueries,
     stream: KeyStream,
     count: gl.tensor,
     GROUP: gl.constexpr,
@@ -239,7 +245,7 @@ def _compute(shared: gl.tuple, GROUP: gl.constexpr, V: gl.constexpr, T: gl.const
                 delta -= grad_lse * scales.from_lse
             gl.store(deltas, gl.where(live, delta, 0.0), mask=exists)
             scale, rng = product_scale(call, call.q, call.k, seq, V), dropout_state(call, seq, V)
-            queries = Queries(tile, start, q, grad_out, row_max, log_weight, delta, scale, scales.gain, rng)
+            queries = SavedQueries(tile, start, q, grad_out, row_max, log_weight, delta, scale, scales.gain, rng)
             grad_q, sums = _walk_keys(call, queries, buffers.stream, count, GROUP, V, T)
             release(buffers.q_ring, q_count)
             q_count += 1
@@ -279,7 +285,7 @@ def hopper_query_grad(
     V: gl.constexpr,
     T: gl.constexpr,
 ) -> None:
-    buffers = Buffers(
+    buffers = QueryGradBuffers(
         new_stages(q_first.dtype, T.q_stages * T.groups, ROWS, V.qk),
         new_stages(q_first.dtype, T.q_stages * T.groups, ROWS, V.v),
         new_ring(T.q_stages, T.groups),

@@ -10,7 +10,7 @@ from ..parts.head_stats import flags_at
 from ..parts.sequences import SeqInfo, locate, read_sizes, runs_here, tiles_per_head
 from ..parts.walk import split_of, walk
 from .dialect import gl, gluon
-from .tile_queue import Tile, TileQueue, post_end, post_tile
+from .tile_queue import TileQueue, WorkTile, post_end, post_tile
 
 _ROUNDS_SORTED = gl.constexpr(3)  # more would bring so many heads into use at once that they leave the L2 cache
 
@@ -96,7 +96,7 @@ def for_each_tile(
                 start = gl.where(run == 2, from_ends * OWN, start)
             route = walk(call, seq, start, OWN, OTHER, OF_KEYS, V)
             first_step, last_step = split_of(route, split, splits)
-            tile = Tile(seq, start, route, split, first_step, last_step, flags)
+            tile = WorkTile(seq, start, route, split, first_step, last_step, flags)
             post_tile(queue, posted, tile, V)
             posted += 1
             if first_step < last_step:

@@ -18,7 +18,7 @@ _TILE_WORDS = gl.constexpr(8)  # then come the queries' span and the keys', wher
 _SPAN_WORDS = gl.constexpr(7)
 
 
-class Tile(NamedTuple):
+class WorkTile(NamedTuple):
     seq: SeqInfo
     start: gl.tensor  # its first token
     route: Walk
@@ -58,7 +58,7 @@ def _span_fields(span: Span) -> gl.tuple:
 
 
 @gluon.jit
-def post_tile(queue: TileQueue, count: gl.tensor, tile: Tile, V: gl.constexpr) -> None:
+def post_tile(queue: TileQueue, count: gl.tensor, tile: WorkTile, V: gl.constexpr) -> None:
     seq = tile.seq
     fields = (tile.start, seq.sample, seq.head, seq.kv_head, tile.split, tile.first, tile.last, tile.flags)
     if V.packed or V.query_mask:
@@ -112,7 +112,7 @@ def take_tile(
     OTHER: gl.constexpr,
     OF_KEYS: gl.constexpr,
     V: gl.constexpr,
-) -> Tile:
+) -> WorkTile:
     """The tile that `has_tile` announced. The sizes are those of `walk`."""
     words = _read(queue, stage_of(queue.ring, count))
     release(queue.ring, count)
@@ -128,4 +128,4 @@ def take_tile(
     diagonal = (keys.length - queries.length) * sizes.rules.bottom_right
     outer, inner = batch // sizes.inner, batch % sizes.inner
     seq = SeqInfo(sizes, sample, batch, outer, inner, head, kv_head, queries, keys, diagonal)
-    return Tile(seq, start, walk(call, seq, start, OWN, OTHER, OF_KEYS, V), split, first, last, flags)
+    return WorkTile(seq, start, walk(call, seq, start, OWN, OTHER, OF_KEYS, V), split, first, last, flags)

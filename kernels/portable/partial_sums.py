@@ -18,7 +18,7 @@ from .schedule import for_each_tile, grid_for
 _TILE_ELEMENTS = 2048
 
 
-class _Tiling(NamedTuple):
+class _SumTiling(NamedTuple):
     own: int
     width: int
 
@@ -77,7 +77,7 @@ def key_grad_parts(
     parts = tuple(plan.script.scratch.take((*shape, x.shape[-1]), torch.float32) for x in totals)
     yield parts
     width = next_power_of_two(max(plan.qk_dim, plan.v_dim))
-    tiling = _Tiling(_TILE_ELEMENTS // width, width)
+    tiling = _SumTiling(_TILE_ELEMENTS // width, width)
     programs, buffers = plan.tile_count(plan.k_len, tiling.own), (*parts, *totals, splits * ALIGNMENT)
     for variant in variants:
         arguments = (job.call.without_scores(), buffers, programs, variant.without_scores(), tiling)

@@ -14,11 +14,11 @@ import torch
 from ..hardware import SHARED_MEMORY, Gpu, gpu_of
 from ..portable.tiles import gpu_class
 from .candidates import hopper_entries, portable_entries
-from .cases import Entry, runs_on
+from .cases import TableEntry, runs_on
 from .search import TABLES, fastest, leanest, share_lock
 
 
-def record(path: Path, gpu: Gpu, entry: Entry, tile: Any) -> None:
+def record(path: Path, gpu: Gpu, entry: TableEntry, tile: Any) -> None:
     """Rewrite the table with one line for each tile. Workers read it meanwhile, so it is replaced whole."""
     table = json.loads(path.read_text())
     # A GPU's own table starts as a copy of the one that served it, so that it is whole after every entry.

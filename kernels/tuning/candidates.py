@@ -5,27 +5,27 @@ from typing import Any
 
 from ..hopper.tiles import BiasGradTile, KeyTile, QueryTile, table
 from ..portable.tiles import Tile
-from .cases import Entry
+from .cases import TableEntry
 
 _PASSES = ("forward", "query_grad", "key_grad")
 _MEASURED_DIMS = (16, 32, 48, 64, 80, 128, 160, 256, 512)
 _COARSE_DIMS = (32, 64, 128, 256, 512)
 
 
-def portable_entries(measured: bool) -> Iterator[Entry]:
+def portable_entries(measured: bool) -> Iterator[TableEntry]:
     for precision in ("", " hi_lo"):
         for kind in _PASSES:
             dims = (_MEASURED_DIMS[1:] if precision else _MEASURED_DIMS) if measured else _COARSE_DIMS
-            yield from (Entry("portable", kind + precision, dim) for dim in dims)
+            yield from (TableEntry("portable", kind + precision, dim) for dim in dims)
             pair_dims = (32, 64, 128) if precision or not measured else (16, 32, 64, 128)
-            yield from (Entry("portable", f"{kind}{precision} pairs", dim) for dim in pair_dims)
+            yield from (TableEntry("portable", f"{kind}{precision} pairs", dim) for dim in pair_dims)
             if measured and not precision:
-                yield from (Entry("portable", f"{kind} short", dim) for dim in (48, 64, 80, 128))
+                yield from (TableEntry("portable", f"{kind} short", dim) for dim in (48, 64, 80, 128))
         for kind in ("bias_grad", "tangent"):
-            yield from (Entry("portable", kind + precision, dim) for dim in _COARSE_DIMS)
+            yield from (TableEntry("portable", kind + precision, dim) for dim in _COARSE_DIMS)
 
 
-def portable_tiles(entry: Entry) -> list[Tile]:
+def portable_tiles(entry: TableEntry) -> list[Tile]:
     """Candidates go by the bytes of a token's operands, which decide what fits in registers and shared memory."""
     load = entry.dim * (2 if entry.has("hi_lo") else 1) * (2 if entry.kind == "tangent" else 1)
     if load > 512:
@@ -48,11 +48,11 @@ def portable_tiles(entry: Entry) -> list[Tile]:
     return [*shapes, wide, *capped, *[Tile(128, 32, 4, 2)] * entry.has("short")]
 
 
-def hopper_entries() -> Iterator[Entry]:
-    return (Entry("hopper", row, int(dim)) for row, dims in table()["sm90"].items() for dim in dims)
+def hopper_entries() -> Iterator[TableEntry]:
+    return (TableEntry("hopper", row, int(dim)) for row, dims in table()["sm90"].items() for dim in dims)
 
 
-def _key_tiles(entry: Entry) -> list[KeyTile]:
+def _key_tiles(entry: TableEntry) -> list[KeyTile]:
     if entry.dim > 80:
         lags = (0, 1) if entry.kind == "backward" else (0,)
         return [KeyTile(stages, 1, 0, 1, lag) for stages in (2, 3, 4) for lag in lags]
@@ -61,7 +61,7 @@ def _key_tiles(entry: Entry) -> list[KeyTile]:
     return [KeyTile(*shape, resident=resident) for shape in shapes]
 
 
-def _query_tiles(entry: Entry) -> list[QueryTile]:
+def _query_tiles(entry: TableEntry) -> list[QueryTile]:
     if entry.kind == "query_grad":
         shapes = [(2, 64, 4, 2, 1), (2, 64, 4, 1, 1), (2, 64, 3, 1, 1), (2, 32, 4, 1, 1), (2, 32, 3, 1, 1)]
     elif entry.dim > 128:
@@ -75,7 +75,7 @@ def _query_tiles(entry: Entry) -> list[QueryTile]:
     return [QueryTile(*shape) for shape in shapes]
 
 
-def hopper_tiles(entry: Entry) -> list[Any]:
+def hopper_tiles(entry: TableEntry) -> list[Any]:
     """None stands for the kernel that runs otherwise, which takes the entry if it is faster."""
     if entry.kind == "bias_grad":
         return [None, BiasGradTile(2), BiasGradTile(3), BiasGradTile(4)]

@@ -10,7 +10,7 @@ from .. import api
 from ..hardware import SHARED_MEMORY, widest_hi_lo
 
 
-class Entry(NamedTuple):
+class TableEntry(NamedTuple):
     """A row's name is the pass, then any of "hi_lo", "pairs", "short", "long" and "resident"."""
 
     family: str
@@ -34,7 +34,7 @@ class Entry(NamedTuple):
         return trait in self.row.split()
 
 
-def _shape(entry: Entry) -> tuple[int, int, int, int]:
+def _shape(entry: TableEntry) -> tuple[int, int, int, int]:
     """Batch, heads and lengths, typical of the models that reach the entry."""
     if entry.has("short"):
         return 16, 8, 4096, 192
@@ -47,11 +47,11 @@ def _shape(entry: Entry) -> tuple[int, int, int, int]:
     return (4, 16, 4096, 4096) if entry.dim <= 256 else (4, 1, 4096, 4096)
 
 
-def runs_on(entry: Entry, capability: int) -> bool:
+def runs_on(entry: TableEntry, capability: int) -> bool:
     return not entry.has("hi_lo") or entry.dim <= widest_hi_lo(SHARED_MEMORY[capability])
 
 
-def run_case(entry: Entry, device: str) -> None:
+def run_case(entry: TableEntry, device: str) -> None:
     """Make the calls that launch the entry's kernel. On the CPU they are small, and serve for compiling."""
     batch, heads, q_len, k_len = _shape(entry)
     if device == "cpu":

@@ -11,7 +11,7 @@ from ..hardware import SHARED_MEMORY
 from ..hopper import tiles as hopper_table
 from ..portable import tiles
 from .candidates import hopper_tiles, portable_tiles
-from .cases import Entry, run_case
+from .cases import TableEntry, run_case
 from .offline import compiling_for, resources
 from .timing import DoesNotFit, milliseconds, recording
 
@@ -25,14 +25,14 @@ def share_lock(lock: Any) -> None:
 
 
 @contextlib.contextmanager
-def _using(entry: Entry, tile: Any) -> Iterator[None]:
+def _using(entry: TableEntry, tile: Any) -> Iterator[None]:
     table = TABLES[entry.family]
     chosen = table.tile_for
     with mock.patch.object(table, "tile_for", lambda kind, *rest: tile if kind == entry.kind else chosen(kind, *rest)):
         yield
 
 
-def _time(entry: Entry, tile: Any) -> float:
+def _time(entry: TableEntry, tile: Any) -> float:
     with _using(entry, tile), recording(must_fit=entry.kernel if entry.family == "portable" else None) as launches:
         run_case(entry, "cuda")
     if tile is not None and entry.kernel not in (launch.kernel for launch in launches):
@@ -41,7 +41,7 @@ def _time(entry: Entry, tile: Any) -> float:
         return sum(time for kernel, time in milliseconds(launches).items() if kernel.endswith(entry.kernels))
 
 
-def fastest(entry: Entry) -> tuple[Any, str]:
+def fastest(entry: TableEntry) -> tuple[Any, str]:
     times = {}
     for tile in (portable_tiles if entry.family == "portable" else hopper_tiles)(entry):
         with contextlib.suppress(DoesNotFit, PTXASError):
@@ -50,7 +50,7 @@ def fastest(entry: Entry) -> tuple[Any, str]:
     return ranked[0], "  ".join(f"{tile and list(tile)} {times[tile]:.3f}" for tile in ranked)
 
 
-def leanest(entry: Entry, capability: int) -> tuple[Any, str]:
+def leanest(entry: TableEntry, capability: int) -> tuple[Any, str]:
     """The first candidate that fits without spills, or else the one that spills least."""
     spills = {}
     tile: tiles.Tile | None = portable_tiles(entry)[0]

@@ -34,7 +34,7 @@ def _tiling(variant: Variant, width: int) -> WideTiling:
     return WideTiling(64 // variant.parts, qk, v)
 
 
-class _Cut(NamedTuple):
+class _Workspace(NamedTuple):
     """What the workspace holds at once: some heads' `rows` by all columns, or all rows by `columns`. In tiles."""
 
     heads: int
@@ -45,14 +45,14 @@ class _Cut(NamedTuple):
     elements: int
 
 
-def _cut(plan: Plan, variant: Variant) -> _Cut:
+def _cut(plan: Plan, variant: Variant) -> _Workspace:
     all_rows, all_columns = ceil_div(plan.q_len, TILE.value), ceil_div(plan.k_len, TILE.value)
     tiles = _workspace_tiles(variant)
     heads = min(max(tiles // (all_rows * all_columns), 1), plan.samples * plan.heads)
     rows = min(max(tiles // all_columns, 1), all_rows)
     columns = all_columns if rows == all_rows else max(tiles // all_rows, 1)
     elements = heads * 2 * variant.parts * max(rows * all_columns, all_rows * columns) * TILE.value**2
-    return _Cut(heads, rows, columns, all_rows, all_columns, elements)
+    return _Workspace(heads, rows, columns, all_rows, all_columns, elements)
 
 
 def _backward(job: Backward, variants: Sequence[Variant]) -> None:

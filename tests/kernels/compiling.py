@@ -14,7 +14,7 @@ from fa_modules.kernels.hardware import Gpu
 from fa_modules.kernels.hopper import tiles as hopper_tiles
 from fa_modules.kernels.portable import tiles as portable_tiles
 from fa_modules.kernels.runtime import compiler as our_compiler
-from fa_modules.kernels.tuning.cases import Entry, run_case, runs_on
+from fa_modules.kernels.tuning.cases import TableEntry, run_case, runs_on
 from fa_modules.kernels.tuning.offline import compiling_for
 
 
@@ -60,7 +60,7 @@ def shared_memory(entry, capability):
 def table_needs(family, capability):
     table = (portable_tiles if family == "portable" else hopper_tiles).table()
     rows = table[portable_tiles.gpu_class(Gpu(capability, 0, 0))]
-    entries = [Entry(family, row, int(dim)) for row in rows for dim, tile in rows[row].items() if tile]
+    entries = [TableEntry(family, row, int(dim)) for row in rows for dim, tile in rows[row].items() if tile]
     return {f"{e.row} {e.dim}": shared_memory(e, capability) for e in entries if runs_on(e, capability)}
 
 

@@ -16,7 +16,7 @@ from fa_modules.kernels.host import entry_points, families
 from fa_modules.kernels.portable import tiles
 from fa_modules.kernels.runtime.script import Script
 from fa_modules.kernels.tuning.__main__ import record
-from fa_modules.kernels.tuning.cases import Entry
+from fa_modules.kernels.tuning.cases import TableEntry
 from tests.kernels.uninterpreted import uninterpreted
 
 OPTIONS = Options(0.1, "native", torch.bfloat16)
@@ -75,7 +75,7 @@ def test_an_unknown_card_is_asked_for_its_shared_memory(monkeypatch):
 
 def test_tuning_on_another_card_makes_a_table_of_its_own(tmp_path, monkeypatch):
     path, ada, before = shutil.copy(tiles.TABLE_PATH, tmp_path / "tiles.json"), Gpu(89, 0, 0), tiles.table()
-    record(path, ada, Entry("portable", "forward", 64), [16, 16, 4, 1, 1, 0])
+    record(path, ada, TableEntry("portable", "forward", 64), [16, 16, 4, 1, 1, 0])
     after = json.loads(path.read_text())
     assert {name: after[name] for name in before} == before
     assert after["sm89"] == before["sm86"] | {"forward": before["sm86"]["forward"] | {"64": [16, 16, 4, 1, 1, 0]}}

@@ -17,7 +17,7 @@ from ..dialect import barrier, fence_async_shared, gl, gluon, tma_add, tma_store
 from ..layouts import copy_layout, product_layout, resident_layout
 from ..results import store_result
 from ..ring import Ring, new_ring, receive, release
-from ..tile_queue import Tile, has_tile, take_tile
+from ..tile_queue import WorkTile, has_tile, take_tile
 from .query_stream import ROWS, Buffers, group_members, member_seq, opaque_zero
 
 KEYS = gl.constexpr(tiles.KEY_TILE)
@@ -55,7 +55,7 @@ def new_sums(DTYPE: gl.constexpr, stats: HeadStats, targets: gl.tuple, result: g
 @gluon.jit
 def _copy_channels(
     call: Call,
-    tile: Tile,
+    tile: WorkTile,
     buffers: Buffers,
     stage: gl.tensor,
     dq: DqSums,
@@ -86,7 +86,7 @@ def _copy_channels(
 @gluon.jit
 def centre_keys(
     call: Call,
-    tile: Tile,
+    tile: WorkTile,
     buffers: Buffers,
     stage: gl.tensor,
     dq: DqSums,

@@ -13,7 +13,7 @@ from ..layouts import vector_layout
 from ..ptx import prefetch_rows
 from ..ring import Ring, claim, new_ring
 from ..schedule import for_each_tile
-from ..tile_queue import Tile, TileQueue, new_queue
+from ..tile_queue import TileQueue, WorkTile, new_queue
 
 ROWS = gl.constexpr(tiles.ROWS)  # queries in a step, and keys in a block
 
@@ -71,7 +71,13 @@ def opaque_zero(count: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _load_tile(
-    call: Call, tile: Tile, context: gl.tuple, key_count: gl.tensor, count: gl.tensor, V: gl.constexpr, T: gl.constexpr
+    call: Call,
+    tile: WorkTile,
+    context: gl.tuple,
+    key_count: gl.tensor,
+    count: gl.tensor,
+    V: gl.constexpr,
+    T: gl.constexpr,
 ) -> gl.tensor:
     sources, gradient, buffers = context
     q_source, k_source, v_source, grad_source, bias_source, vector_sources = sources

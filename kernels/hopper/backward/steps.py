@@ -17,7 +17,7 @@ from ..blocks import clear_hidden, in_stage, partly_hidden, visible_columns
 from ..dialect import barrier, fence_async_shared, gl, gluon
 from ..layouts import product_layout
 from ..results import store_result
-from ..tile_queue import Tile
+from ..tile_queue import WorkTile
 from .query_stream import ROWS, Buffers, member_seq
 
 ROW_MAX, LOG_WEIGHT, DELTA = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)  # the vectors of a stage
@@ -26,7 +26,7 @@ ROW_MAX, LOG_WEIGHT, DELTA = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)  
 class Keys(NamedTuple):
     """A warpgroup's part of a tile, as one query head sees it."""
 
-    tile: Tile
+    tile: WorkTile
     seq: SeqInfo  # with that query head
     start: gl.tensor
     seen: gl.tensor
@@ -35,7 +35,7 @@ class Keys(NamedTuple):
 
 
 @gluon.jit
-def keys_for(call: Call, tile: Tile, start: gl.tensor, member: gl.tensor, V: gl.constexpr) -> Keys:
+def keys_for(call: Call, tile: WorkTile, start: gl.tensor, member: gl.tensor, V: gl.constexpr) -> Keys:
     seq, steps = member_seq(tile.seq, member), gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(ROWS)))
     seen = visible_in_tile(call.keys, seq.keys, start, steps, V.key_mask)[:, None]
     return Keys(tile, seq, start, seen, product_scale(call, call.q, call.k, seq, V), dropout_state(call, seq, V))
@@ -120,7 +120,7 @@ def store_gradient(
     result: gl.tensor,
     chunks: gl.tuple,
     call: Call,
-    tile: Tile,
+    tile: WorkTile,
     start: gl.tensor,
     scales: GradientScales,
     OF_K: gl.constexpr,
