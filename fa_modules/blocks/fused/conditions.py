@@ -27,8 +27,6 @@ def kernels_may_run(x: Tensor, dtype: torch.dtype, options: dict[str, Any]) -> b
     backend = options["backend"]
     if backend == "reference" or (backend == "auto" and not x.is_cuda):
         return False
-    if x.is_cuda and x.dtype != torch.bfloat16:  # the other dtypes have yet to be checked on a GPU
-        return False
     return is_plain(x) and not is_observed() and kernels_run_on(x.device, dtype)
 
 
