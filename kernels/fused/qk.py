@@ -60,8 +60,23 @@ class Tile(NamedTuple):
     stages: int
 
 
-FORWARD_TILE = Tile(512, 1, 4, 3)
-BACKWARD_TILE = Tile(512, 1, 4, 3)
+TILE = Tile(512, 1, 4, 3)  # small steps keep many programs resident
+
+
+@triton.jit
+def _locate(side: Side, tile: tl.tensor, L: tl.constexpr) -> tl.tuple:
+    """A program's tokens, which of them exist, and the pairs of channels, over the axes `[tokens, heads, pairs]`."""
+    tokens = (tile * L.tokens + tl.arange(0, L.tokens))[:, None, None]
+    return tokens, tokens < read_size(side.tokens), tl.arange(0, L.padded_half)[None, None, :]
+
+
+@triton.jit
+def _first_halves(
+    tokens: tl.tensor, exists: tl.tensor, first_head: tl.tensor, pairs: tl.tensor, HEADS: tl.constexpr, L: tl.constexpr
+) -> tl.tuple:
+    """The offsets of one step's heads, and which lie inside the tensor."""
+    heads = first_head + tl.arange(0, L.heads)[None, :, None]
+    return (tokens.to(tl.int64) * HEADS + heads) * (2 * L.half) + pairs, exists & (heads < HEADS) & (pairs < L.half)
 
 
 @triton.jit
@@ -102,9 +117,7 @@ def _standardize(first: tl.tensor, second: tl.tensor, inside: tl.tensor, eps: tl
 
 @triton.jit
 def _forward(side: Side, angles: Angles, tile: tl.tensor, HEADS: tl.constexpr, L: tl.constexpr) -> None:
-    tokens = (tile * L.tokens + tl.arange(0, L.tokens))[:, None, None]
-    pairs = tl.arange(0, L.padded_half)[None, None, :]
-    exists = tokens < read_size(side.tokens)
+    tokens, exists, pairs = _locate(side, tile, L)
     if L.rotates:
         cos, sin = _cos_and_sin(angles, tokens, exists, pairs, L)
     if side.weight is not None:
@@ -113,9 +126,7 @@ def _forward(side: Side, angles: Angles, tile: tl.tensor, HEADS: tl.constexpr, L
         bias = _load_halves(side.bias + pairs, pairs < L.half, L)
 
     for first_head in tl.range(0, HEADS, L.heads, num_stages=L.stages):
-        heads = first_head + tl.arange(0, L.heads)[None, :, None]
-        offsets = (tokens.to(tl.int64) * HEADS + heads) * (2 * L.half) + pairs
-        inside = exists & (heads < HEADS) & (pairs < L.half)
+        offsets, inside = _first_halves(tokens, exists, first_head, pairs, HEADS, L)
         first, second = _load_halves(side.x + offsets, inside, L)
         if side.weight is not None:
             first, second, _rstd = _standardize(first, second, inside, side.eps, L)
@@ -135,9 +146,7 @@ def _store_part(target: tl.tensor, first: tl.tensor, second: tl.tensor, L: tl.co
 
 @triton.jit
 def _backward(side: Side, angles: Angles, tile: tl.tensor, HEADS: tl.constexpr, L: tl.constexpr) -> None:
-    tokens = (tile * L.tokens + tl.arange(0, L.tokens))[:, None, None]
-    pairs = tl.arange(0, L.padded_half)[None, None, :]
-    exists = tokens < read_size(side.tokens)
+    tokens, exists, pairs = _locate(side, tile, L)
     if L.rotates:
         cos, sin = _cos_and_sin(angles, tokens, exists, pairs, L)
     if side.weight is not None:
@@ -146,9 +155,7 @@ def _backward(side: Side, angles: Angles, tile: tl.tensor, HEADS: tl.constexpr, 
     grad_weight, grad_bias = (zeros, zeros), (zeros, zeros)
 
     for first_head in tl.range(0, HEADS, L.heads, num_stages=L.stages):
-        heads = first_head + tl.arange(0, L.heads)[None, :, None]
-        offsets = (tokens.to(tl.int64) * HEADS + heads) * (2 * L.half) + pairs
-        inside = exists & (heads < HEADS) & (pairs < L.half)
+        offsets, inside = _first_halves(tokens, exists, first_head, pairs, HEADS, L)
         first, second = _load_halves(side.grad + offsets, inside, L)
         if L.rotates:
             first, second = first * cos + second * sin, second * cos - first * sin
@@ -199,13 +206,13 @@ def _results(tensors: Tensors, settings: QueryKey) -> Layouts:
     return [(tuple(x.shape), x.dtype) for x in tensors[:2]]
 
 
-def _layout(script: Script, settings: QueryKey, tile: Tile) -> Layout:
+def _layout(script: Script, settings: QueryKey) -> Layout:
     q, k = script.given[:2]
     half = q.shape[-1] // 2
     padded_half = next_power_of_two(half)
-    tokens = max(1, tile.pairs // (tile.heads * padded_half))
+    tokens = max(1, TILE.pairs // (TILE.heads * padded_half))
     heads, rotates = (q.shape[-2], k.shape[-2]), bool(settings.rotary_base)
-    return Layout(half, padded_half, *heads, settings.centres, rotates, tokens, tile.heads, tile.stages)
+    return Layout(half, padded_half, *heads, settings.centres, rotates, tokens, TILE.heads, TILE.stages)
 
 
 def _sides(script: Script, settings: QueryKey, results: Sequence[Any]) -> list[Side]:
@@ -228,14 +235,14 @@ def _programs(side: Side, layout: Layout) -> int:
 
 def _write(script: Script, settings: QueryKey) -> None:
     q, k = _sides(script, settings, [script.result(*result) for result in _results(script.given, settings)])
-    layout = _layout(script, settings, FORWARD_TILE)
+    layout = _layout(script, settings)
     programs = (_programs(q, layout) + _programs(k, layout),)
-    script.launch(norm_and_rotate, programs, q, k, _angles(script, settings), layout, num_warps=FORWARD_TILE.warps)
+    script.launch(norm_and_rotate, programs, q, k, _angles(script, settings), layout, num_warps=TILE.warps)
 
 
 def _write_grad(script: Script, settings: QueryKey) -> None:
     grads = new_gradients(script, script.given[:6])
-    layout = _layout(script, settings, BACKWARD_TILE)
+    layout = _layout(script, settings)
     q, k = (
         side._replace(
             grad=grad_out,
@@ -246,7 +253,7 @@ def _write_grad(script: Script, settings: QueryKey) -> None:
     )
     programs = (_programs(q, layout) + _programs(k, layout),)
     angles = _angles(script, settings)
-    script.launch(norm_and_rotate_grad, programs, q, k, angles, layout, num_warps=BACKWARD_TILE.warps)
+    script.launch(norm_and_rotate_grad, programs, q, k, angles, layout, num_warps=TILE.warps)
     if q.weight is not None:
         add_parts(script, (q.weight_parts, k.weight_parts, q.bias_parts, k.bias_parts), grads[2:])
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fa_modules import CrossAttention, Padding, SelfAttention
-from tests.blocks.cases import assert_close, results
+from tests.blocks.cases import assert_close, randomized, results
 from tests.support.oracle import exact_attention, relative_error
 
 DIM, CONTEXT_DIM, HEADS, LENGTH = 32, 12, 4, 7
@@ -14,12 +14,6 @@ PADDING = torch.tensor([[0, 0, 1, 1, 1, 1, 1], [1, 1, 0, 1, 0, 1, 0], [0] * 7]) 
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
-
-
-def randomized(block, device):
-    for parameter in block.parameters():
-        torch.nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5)
-    return block.to(device)
 
 
 def turned(x, positions):

@@ -97,7 +97,7 @@ def _plain_gradients(ctx: Any, operands: Tensors, grads: Tensors) -> tuple[Tenso
     wanted, differentiable = ctx.needs_input_grad[2:], torch.is_grad_enabled()
     with torch.enable_grad(), without_autocast(grads[0].device):
         # Views keep the derivatives partial where one operand was computed from another, as with shared weights.
-        variables = [x if x is None else x.view_as(x) for x in operands]
+        variables: list[Any] = [x if x is None else x.view_as(x) for x in operands]
         if ctx.is_linear:
             variables[: len(grads)] = [
                 torch.zeros(x.shape, dtype=x.dtype, device=x.device, requires_grad=True) for x in grads
