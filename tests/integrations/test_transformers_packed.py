@@ -104,7 +104,8 @@ def test_a_model_that_keeps_keywords_from_its_layers(use_cache, device):
 
 def test_an_image_encoder_ignores_the_offsets_of_the_texts(device, calls):
     vision = {**CONFIGS["bert"], "model_type": "clip_vision_model", "image_size": 4, "patch_size": 4}
-    config = transformers.LlavaConfig(vision_config=vision, text_config=CONFIGS["llama"], image_token_index=TEXTS[0][1])
+    text = {**CONFIGS["llama"], "model_type": "llama"}
+    config = transformers.LlavaConfig(vision_config=vision, text_config=text, image_token_index=TEXTS[0][1])
     model, pixels = transformers.LlavaModel(config).to(device), torch.randn(1, 3, 4, 4, device=device)
     texts = [torch.tensor([text], device=device) for text in TEXTS]
     expected = torch.cat([model(ids, pixel_values=pixels if ids is texts[0] else None)[0] for ids in texts], 1)
