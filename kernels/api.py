@@ -1,5 +1,7 @@
 """The kernels' entry points. None is differentiable, waits for the GPU or takes a tensor with no elements."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,7 @@ from .hardware import gpu_of, interpreting, widest_hi_lo
 from .host import entry_points, families
 from .host.readback import cast_inputs as cast_inputs
 from .host.readback import hi_lo_heads as hi_lo_heads
-from .host.readback import largest_finite, lse_gradient
+from .host.readback import largest_finite, late_heads, lse_gradient
 from .plan import Plan
 from .prepass.block_lists import as_attended
 from .runtime.probe import toolchain_fault
@@ -18,6 +20,8 @@ from .runtime.program import run
 from .runtime.script import Script
 
 WIDEST_HEAD = 512
+# Under "auto" a derivative tells it which heads rose in that pass alone, as `hi_lo_heads` tells of the forward.
+LateObserver = Callable[[Tensor], None] | None
 
 
 def unsupported(
@@ -86,12 +90,15 @@ def backward(
     grad_out: Tensor,
     grad_lse: Tensor | None,
     bias_grad: bool,
+    observer: LateObserver = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """dq, dk, dv and dbias. Unless the arithmetic is "native", the values of q, k and v are not read."""
     bias = inputs.bias if bias_grad else None
     lse = lse_gradient(inputs, options, saved, grad_lse) if options.return_lse else (None, None)
     sums = None if bias is None else torch.zeros(bias.shape, dtype=torch.float32, device=bias.device)
-    grad_q, grad_k, grad_v = run(entry_points.BACKWARD, (*inputs, out, saved, grad_out, *lse, sums), options)
+    grad_q, grad_k, grad_v, *flags = run(entry_points.BACKWARD, (*inputs, out, saved, grad_out, *lse, sums), options)
+    if observer and flags:
+        observer(late_heads(inputs, options, saved, flags[0]))
     grad_bias = None if sums is None else sums.to(bias)
     return grad_q, grad_k, grad_v, grad_bias
 
@@ -105,6 +112,7 @@ def tangent(
     k_dot: Tensor | None,
     v_dot: Tensor | None,
     bias_dot: Tensor | None,
+    observer: LateObserver = None,
 ) -> tuple[Tensor, Tensor]:
     """The tangents of the output and of the log-sum-exp. A tangent that is None is zero."""
 
@@ -117,7 +125,9 @@ def tangent(
     if inputs.bias is not None:
         bias_absmax = inputs.q.new_zeros((), dtype=torch.float32) if bias_dot is None else largest_finite(bias_dot, ())
     dots = map(or_zeros, (q_dot, k_dot, v_dot, bias_dot), inputs[:4])
-    out_dot, lse_dot = run(entry_points.TANGENT, (*inputs, out, saved, *dots, bias_absmax), options)
+    out_dot, lse_dot, *flags = run(entry_points.TANGENT, (*inputs, out, saved, *dots, bias_absmax), options)
+    if observer and flags:
+        observer(late_heads(inputs, options, saved, flags[0]))
     return out_dot, lse_dot
 
 

@@ -30,12 +30,20 @@ class Strides(NamedTuple):
     low: int = 0  # from the hi part of a hi + lo operand to its lo part
 
 
+class Statistics(NamedTuple):
+    """Of an operand that was cast under "auto". `cast/summary.py` reads them."""
+
+    summary: Any  # fp32 [samples, heads, SUMMARY_FIELDS + 2 * dim]
+    row_squares: Any  # fp32 [batches, heads, length]
+
+
 class View(NamedTuple):
     """A matrix for each sample and head, with contiguous rows."""
 
     data: Any
     strides: Strides
     scales: Any = None  # if cast, [samples, heads, 2]: the dequantisation scale, and the largest norm of a stored row
+    statistics: Any = None
 
 
 class Sizes(NamedTuple):
@@ -72,6 +80,7 @@ class Call(NamedTuple):
     seed: Any = None
     hi_lo: Any = None  # under "auto", int32 [1 + samples * kv_heads]: whether any head runs as hi + lo, then each
     softmax: Any = None  # each query's row maximum and log-weight; see `parts.rows`
+    largest_weights: Any = None  # under "auto", each query's; laid out like one plane of `softmax`
     residual: Any = None  # int8, like the output; see `parts.residual`
     sizes: Any = None  # a `Sizes`
     softmax_scale: float = 1.0
@@ -80,7 +89,19 @@ class Call(NamedTuple):
 
     def without_scores(self) -> "Call":
         """For kernels that read no scores, so that calls which differ only in these share them."""
-        unread = ("q", "k", "v", "bias", "mask", "sparse_mask", "slopes", "seed", "softmax", "residual")
+        unread = (
+            "q",
+            "k",
+            "v",
+            "bias",
+            "mask",
+            "sparse_mask",
+            "slopes",
+            "seed",
+            "softmax",
+            "largest_weights",
+            "residual",
+        )
         return self._replace(**dict.fromkeys(unread))  # type: ignore[arg-type]
 
 

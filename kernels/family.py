@@ -1,6 +1,6 @@
 """What a family of attention kernels is given, and what it tells the host. `host/families.py` lists the families."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from .arguments import Call, Variant
@@ -37,6 +37,7 @@ class Backward(NamedTuple):
     gradient: Gradient
     grads: tuple[Buffer, Buffer, Buffer]  # dq, dk and dv
     grad_bias: Buffer | None  # fp32
+    hi_lo: Any  # under "auto", this pass's own `Call.hi_lo`
 
 
 class Tangent(NamedTuple):
@@ -48,6 +49,7 @@ class Tangent(NamedTuple):
     tangents: Tangents
     out_dot: Buffer
     lse_dot: Buffer
+    hi_lo: Any  # as in `Backward`
 
 
 class Family(NamedTuple):
@@ -55,7 +57,7 @@ class Family(NamedTuple):
     platform: Literal["portable", "hopper"]  # what `explain` calls it
     # The optional fields of `Inputs` and `Options` that it implements. It never sees a call that uses another.
     accepts: frozenset[str]
-    # Each adds to `plan.script` the launches for a `Forward`, `Backward` or `Tangent`, in the variants that it took.
-    passes: Mapping[Pass, Callable[[Any, Sequence[Variant]], None]]
+    # Each adds to `plan.script` the launches for a `Forward`, `Backward` or `Tangent`, in one variant.
+    passes: Mapping[Pass, Callable[[Any, Variant], None]]
     # Why it leaves one of its passes to a later family, as in "it needs sm90"; None if it takes it.
     refusal: Callable[[Pass, Plan, Variant], str | None] = lambda kind, plan, variant: None

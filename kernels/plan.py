@@ -66,7 +66,7 @@ def operand_dtype(inputs: Inputs, options: Options) -> torch.dtype:
 
 
 def _variants(inputs: Inputs, options: Options) -> tuple[Variant, ...]:
-    """One variant, or under "auto" two: the first computes the fp16 heads, the second the hi + lo ones."""
+    """One variant, or under "auto" two: the first runs on fp16, the second as hi + lo for the heads that fail."""
     variant = Variant(
         qk=channels(inputs.q.shape[-1]),
         v=channels(inputs.v.shape[-1]),

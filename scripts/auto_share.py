@@ -91,12 +91,10 @@ def main() -> None:
         torch.manual_seed(0)
         model, loss = TASKS[name](name)
         fa_modules.swap_attention(model.to(DEVICE).eval(), backend="flash")
-        with torch.no_grad(), fa_modules.track_precision() as usage:
-            loss()
-        print(
-            f"{name}: {usage.heads - usage.split_heads} of {usage.heads} heads on fp16 ({usage.fp16_share:.0%})",
-            flush=True,
-        )
+        with fa_modules.track_precision() as usage:
+            loss().backward()
+        kept = f"{usage.heads - usage.split_heads} of {usage.heads} heads on fp16 ({usage.fp16_share:.0%})"
+        print(f"{name}: {kept}; {usage.late_heads} rose in the backward alone", flush=True)
         if args.audit:
             print(fa_modules.audit(model, loss).verdict, flush=True)
 

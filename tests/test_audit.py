@@ -58,6 +58,16 @@ def test_a_sharp_head(device, kernel_calls, precision, ok, split_share):
     assert ('precision="auto"' in report.verdict) != ok
 
 
+def test_a_head_that_rises_in_the_backward_alone_is_counted(device, kernel_calls):
+    q, k, v, grad_out = draw(device)
+    v[:, :, 0] += 100
+    model = Attend(q, k, v, backend="flash")
+    with torch.no_grad(), fa_modules.track_precision() as usage:
+        model()
+    report = fa_modules.audit(model, lambda: (model() * grad_out).sum())
+    assert (usage.split_heads, report.split_share, report.ok) == (0, 0.5, True)
+
+
 def test_a_single_key_is_no_false_alarm(device, kernel_calls):
     q, k, v, grad_out = draw(device, k_len=1)
     assert fa_modules.audit(Attend(q, k, v, backend="flash"), lambda model: (model() * grad_out).sum()).ok

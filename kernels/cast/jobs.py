@@ -18,12 +18,13 @@ class Job(NamedTuple):
     """One tensor to cast. Several programs share a head, each with a chunk of its rows and a record of statistics.
 
     A record holds the guessed scale and the largest magnitude; then, of the values divided by that scale, the largest
-    squared norm of a row, the number of rows, and each channel's sum and sum of squares.
+    squared norm of a row. With `Role.moments` there follow the number of rows, and each channel's sums of the values,
+    of their squares and of their rounding errors.
     """
 
     source: View
     target: View
-    records: tl.tensor  # fp32 [samples, heads, chunks, HEADER_FIELDS + 2 * width]
+    records: tl.tensor  # fp32 [samples, heads, chunks, Role.record_length]
     chunks: int  # programs that share a head; multiplied by ALIGNMENT
 
 
@@ -36,7 +37,8 @@ class Role(NamedTuple):
     rows: int  # in a tile
     centred: bool
     may_hide_keys: bool  # see `centre_of`
-    moments: bool  # whether the channels' sums are gathered
+    moments: bool  # whether the target's `Statistics` are gathered
+    record_length: int
 
 
 class Extremes(NamedTuple):
@@ -53,6 +55,15 @@ def head_count(seq: SeqInfo, ROLE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def head_index(seq: SeqInfo, ROLE: tl.constexpr) -> tl.tensor:
     return seq.sample.to(tl.int64) * head_count(seq, ROLE) + (seq.kv_head if ROLE.of_keys else seq.head)
+
+
+@triton.jit
+def row_squares_at(view: View, seq: SeqInfo, OF_KEYS: tl.constexpr) -> tl.tensor:
+    """This sample's and head's first token in `Statistics.row_squares`."""
+    heads = seq.sizes.heads // seq.sizes.group if OF_KEYS else seq.sizes.heads
+    head = seq.batch.to(tl.int64) * heads + (seq.kv_head if OF_KEYS else seq.head)
+    first = head * seq.sizes.k_len + seq.keys.origin if OF_KEYS else head * seq.sizes.q_len + seq.queries.origin
+    return view.statistics.row_squares + first
 
 
 @triton.jit
@@ -84,7 +95,7 @@ def chunk_bounds(job: Job, seq: SeqInfo, chunk: tl.tensor, ROLE: tl.constexpr) -
 
 @triton.jit
 def record_at(job: Job, seq: SeqInfo, chunk: tl.tensor, ROLE: tl.constexpr) -> tl.tensor:
-    return job.records + (head_index(seq, ROLE) * read_size(job.chunks) + chunk) * (HEADER_FIELDS + 2 * ROLE.width)
+    return job.records + (head_index(seq, ROLE) * read_size(job.chunks) + chunk) * ROLE.record_length
 
 
 @triton.jit
@@ -132,13 +143,22 @@ def load_rows(
 
 
 @triton.jit
-def store_rows(
+def _store_rows(
     job: Job, seq: SeqInfo, start: tl.tensor, stop: tl.tensor, x: tl.tensor, PART: tl.constexpr, ROLE: tl.constexpr
 ) -> None:
     steps, channel = tl.arange(0, ROLE.rows)[:, None], tl.arange(0, ROLE.width)[None, :]
     first = token_at(job.target, seq, start, ROLE.of_keys) + PART * in_elements(job.target, job.target.strides.low)
     inside = (start + steps < stop) & (channel < (ROLE.dim + 7) // 8 * 8)
     tl.store(first + steps * row_stride(job.target) + channel, x.to(job.target.data.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def store_parts(
+    job: Job, seq: SeqInfo, start: tl.tensor, stop: tl.tensor, x: tl.tensor, ROLE: tl.constexpr, V: tl.constexpr
+) -> None:
+    _store_rows(job, seq, start, stop, x, 0, ROLE)
+    if V.auto or V.parts == 2:
+        _store_rows(job, seq, start, stop, x - x.to(tl.float16).to(tl.float32), 1, ROLE)
 
 
 @triton.jit

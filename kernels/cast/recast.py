@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..arguments import Call
-from ..parts.sequences import SeqInfo, runs_here
+from ..parts.sequences import SeqInfo
 from .jobs import (
     Job,
     chunk_bounds,
@@ -15,29 +15,29 @@ from .jobs import (
     read_extremes,
     reciprocal,
     scale_for,
-    store_rows,
+    store_parts,
 )
+from .summary import store_summary
 
 
 @triton.jit
 def _recast_chunk(call: Call, job: Job, seq: SeqInfo, chunk: tl.tensor, ROLE: tl.constexpr, V: tl.constexpr) -> None:
     extremes = read_extremes(job, seq, ROLE)
-    hi_lo = tl.cast(True, tl.int1) if V.parts == 2 else ~runs_here(call, seq, V)
     in_guess = extremes.longest * reciprocal(extremes.guess)
     guess_holds = (extremes.longest == 0) | ((in_guess >= 32.0) & (in_guess <= 32768.0))
-    recast = hi_lo | ~guess_holds
+    recast = tl.cast(True, tl.int1) if V.parts == 2 else ~guess_holds
     scale = tl.where(recast, scale_for(extremes.longest, 14), extremes.guess)
     if chunk == 0:
         tl.store(job.target.scales + head_index(seq, ROLE) * 2, scale)
         tl.store(job.target.scales + head_index(seq, ROLE) * 2 + 1, extremes.longest * reciprocal(scale))
+        if ROLE.moments:
+            store_summary(job, seq, extremes, ROLE)
     if recast:
         centre = first_look(call, job, seq, ROLE, V)[0]
         first, stop = chunk_bounds(job, seq, chunk, ROLE)
         for start in range(first, stop, ROLE.rows):
             x = load_rows(call, job, seq, start, centre, ROLE, V)[0] * reciprocal(scale)
-            store_rows(job, seq, start, stop, x, 0, ROLE)
-            if V.auto or V.parts == 2:
-                store_rows(job, seq, start, tl.where(hi_lo, stop, 0), x - x.to(tl.float16).to(tl.float32), 1, ROLE)
+            store_parts(job, seq, start, stop, x, ROLE, V)
 
 
 @triton.jit

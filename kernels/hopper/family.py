@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-from collections.abc import Sequence
 from typing import Any
 
 from triton.runtime.errors import OutOfResources
@@ -18,7 +17,7 @@ def _launchers() -> Any:
     return importlib.import_module(".launch", __package__)
 
 
-def _launch(kind: Pass, job: Forward | Backward, variants: Sequence[Variant]) -> None:
+def _launch(kind: Pass, job: Forward | Backward, variant: Variant) -> None:
     """With the table's tile, or the largest below it that fits in shared memory."""
     tile = tile_of(kind, job.plan)
     while True:

@@ -79,7 +79,7 @@ def _over_keys(
     sources = descriptors.backward_operands(job, variant, ROWS, ROWS)
     sources += [descriptors.bias(plan, job.call, ROWS), *descriptors.vectors(job, ROWS)]
     at_launch = registers(groups=3 if tiling.dq_registers else 2).at_launch
-    with key_grad_parts(job, [variant], cut.splits, tiling.whole_group) as results:
+    with key_grad_parts(job, variant, cut.splits, tiling.whole_group) as results:
         arguments = (job.call, job.gradient, results, *sources, *for_dq, _work(plan, cut, stats), variant, tiling)
         loaded = plan.script.launch(kernel, (cut.programs,), *arguments, num_warps=4, maxnreg=at_launch)
     if loaded and tiling.keys_in_registers:

@@ -5,7 +5,6 @@ A step before or after the attention (a norm, a gate) goes into `FORWARD_STEPS`,
 """
 
 import math
-from functools import partial
 
 import torch
 
@@ -22,7 +21,7 @@ from ..prepass.spans import fill_spans
 from ..runtime.buffers import Buffer
 from ..runtime.program import Routine, Tensors
 from ..runtime.script import Script
-from . import families
+from . import checked, families
 from .alignment import as_written, readable, readable_inputs
 from .saved import bind, new_cast, new_rows, saved_bytes
 
@@ -56,10 +55,17 @@ def _cast_inputs(job: Forward) -> None:
         # Centring k shifts each row's scores by a constant, which only a softcap or the log-sum-exp can see.
         k = Operand(inputs.k, call.k, of_keys=True, centred=not (plan.variant.softcap or plan.variant.lse))
         q, v = Operand(inputs.q, call.q, of_keys=False), Operand(inputs.v, call.v, of_keys=True)
-        cast_operands(plan, call, (q, k, v), decide=plan.variant.auto)
+        cast_operands(plan, call, (q, k, v))
 
 
-FORWARD_STEPS = (_find_spans, _cast_inputs, partial(families.attend, "forward"))
+def _attend(job: Forward) -> None:
+    if job.plan.variant.auto:
+        checked.forward(job)
+    else:
+        families.attend("forward", job, job.plan.variant)
+
+
+FORWARD_STEPS = (_find_spans, _cast_inputs, _attend)
 
 
 def _write_forward(script: Script, options: Options) -> None:
@@ -109,15 +115,21 @@ def _prepare_backward(tensors: Tensors, options: Options) -> Tensors:
 
 def _cast_grad_out(job: Backward) -> None:
     if job.plan.variant.scaled:
-        cast_operands(job.plan, job.call, [Operand(job.grad_out, job.gradient.out, of_keys=False)])
+        cast_operands(
+            job.plan, job.call._replace(hi_lo=job.hi_lo), [Operand(job.grad_out, job.gradient.out, of_keys=False)]
+        )
 
 
-def _differentiate_bias(job: Backward) -> None:
+def _differentiate(job: Backward) -> None:
+    if job.plan.variant.auto:
+        checked.backward(job)
+        return
+    families.attend("backward", job, job.plan.variant)
     if job.grad_bias is not None:
-        families.attend("bias_grad", job)
+        families.attend("bias_grad", job, job.plan.variant)
 
 
-BACKWARD_STEPS = (_cast_grad_out, partial(families.attend, "backward"), _differentiate_bias)
+BACKWARD_STEPS = (_cast_grad_out, _differentiate)
 
 
 def _write_backward(script: Script, options: Options) -> None:
@@ -125,7 +137,10 @@ def _write_backward(script: Script, options: Options) -> None:
     plan = Plan(script, with_block_lists(script, inputs, options), options)
     gradient = Gradient(_view_for(plan, grad_out), grad_lse, lse_absmax, new_rows(script.scratch, inputs, planes=1))
     grad_q, grad_k, grad_v = (script.result(x.shape, x.dtype) for x in (inputs.q, inputs.k, inputs.v))
-    job = Backward(plan, bind(plan, saved), out, grad_out, gradient, (grad_q, grad_k, grad_v), grad_bias)
+    call = bind(plan, saved)
+    job = Backward(
+        plan, call, out, grad_out, gradient, (grad_q, grad_k, grad_v), grad_bias, checked.new_flags(plan, call)
+    )
     for step in BACKWARD_STEPS:
         step(job)
 
@@ -140,12 +155,17 @@ def _write_tangent(script: Script, options: Options) -> None:
     plan = Plan(script, with_block_lists(script, inputs, options), options)
     call = bind(plan, saved)
     q, k, v = (_view_for(plan, x) for x in (q_dot, k_dot, v_dot))
-    if plan.variant.scaled:
-        cast_operands(plan, call, [Operand(q_dot, q, False), Operand(k_dot, k, True), Operand(v_dot, v, True)])
     tangents = Tangents(q, k, v, None if bias_dot is None else view_of(bias_dot, tokens=False), bias_absmax)
     out_dot = script.result(out.shape, out.dtype)
     lse_dot = script.result((*plan.batch_shape, plan.heads, plan.q_len), torch.float32)
-    families.attend("tangent", Tangent(plan, call, out, tangents, out_dot, lse_dot))
+    job = Tangent(plan, call, out, tangents, out_dot, lse_dot, checked.new_flags(plan, call))
+    if plan.variant.scaled:
+        operands = Operand(q_dot, q, False), Operand(k_dot, k, True), Operand(v_dot, v, True)
+        cast_operands(plan, call._replace(hi_lo=job.hi_lo), operands)
+    if plan.variant.auto:
+        checked.tangent(job)
+    else:
+        families.attend("tangent", job, plan.variant)
 
 
 def _write_dropout_mask(script: Script, settings: tuple[Options, int, int]) -> None:

@@ -1,7 +1,6 @@
 """The kernel families, fastest first. Each pass of a call goes to the first that takes it."""
 
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -41,33 +40,25 @@ def first_taker(kind: Pass, plan: Plan) -> Family:
     raise _all_refuse(kind, plan, plan.variant)
 
 
-def attend(kind: Pass, job: Any) -> None:
+def attend(kind: Pass, job: Any, variant: Variant) -> None:
     """Add the launches of one pass to the script. `job` is its `Forward`, `Backward` or `Tangent`."""
-    waiting = list(job.plan.variants)
-    scratch = job.plan.script.scratch
-    start = end = scratch.size
     for family in FAMILIES:
-        scratch.size = start  # families run one after the other, so they share their scratch memory
-        taken = [variant for variant in waiting if refusal(family, kind, job.plan, variant) is None]
-        if taken and _builds(family, kind, job, taken):
-            waiting = [variant for variant in waiting if variant not in taken]
-            end = max(end, scratch.size)
-    scratch.size = end
-    if waiting:
-        raise _all_refuse(kind, job.plan, waiting[0])
+        if refusal(family, kind, job.plan, variant) is None and _builds(family, kind, job, variant):
+            return
+    raise _all_refuse(kind, job.plan, variant)
 
 
-def _builds(family: Family, kind: Pass, job: Any, variants: Sequence[Variant]) -> bool:
+def _builds(family: Family, kind: Pass, job: Any, variant: Variant) -> bool:
     """Add the family's launches. If its kernels don't fit or don't compile, add none, and let the next one try."""
     try:
         with job.plan.script.all_or_nothing():
-            family.passes[kind](job, variants)
+            family.passes[kind](job, variant)
     except Exception as error:  # Gluon is experimental, and a new Triton may break it in any way
         if family is FAMILIES[-1] or isinstance(error, (torch.OutOfMemoryError, torch.AcceleratorError)):
             raise
         if not isinstance(error, OutOfResources):
             _warn_of_first_failure(family, error)
-            _unbuildable.update((family.name, kind, variant) for variant in variants)
+            _unbuildable.add((family.name, kind, variant))
         return False
     return True
 

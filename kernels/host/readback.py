@@ -53,32 +53,33 @@ def lse_gradient(inputs: Inputs, options: Options, saved: Tensor, grad_lse: Tens
     return lse, largest.scatter_reduce_(0, segments[:, None].expand(-1, heads), largest_finite(lse, 0).T, "amax")
 
 
-def _hi_lo_heads(parts: Saved, options: Options, heads: int) -> Tensor:
-    samples, kv_heads, _ = parts.casts[1].scales.shape
-    if parts.hi_lo is None:
-        return torch.full((samples, heads), options.arithmetic == "fp32", device=parts.softmax.device)
-    return (parts.hi_lo[1:].view(samples, kv_heads) != 0).repeat_interleave(heads // kv_heads, dim=1)
+def _by_head(inputs: Inputs, flags: Tensor) -> Tensor:
+    """From a `Call.hi_lo`, bool `[samples, heads]`."""
+    heads, kv_heads = inputs.q.shape[-2], inputs.k.shape[-2]
+    raised = (flags[1:].view(-1, kv_heads) != 0).repeat_interleave(heads // kv_heads, dim=1)
+    return raised if inputs.cu_seqlens_q is None else raised[1:-1]
 
 
 def hi_lo_heads(inputs: Inputs, options: Options, saved: Tensor) -> Tensor:
-    """Which heads of a cast call ran as hi + lo, as bool `[samples, heads]`."""
-    hi_lo = _hi_lo_heads(_parts(inputs, options, saved), options, inputs.q.shape[-2])
-    return hi_lo if inputs.cu_seqlens_q is None else hi_lo[1:-1]
+    """Which heads rose to hi + lo in a forward under "auto", as bool `[samples, heads]`."""
+    return _by_head(inputs, _parts(inputs, options, saved).hi_lo)
+
+
+def late_heads(inputs: Inputs, options: Options, saved: Tensor, flags: Tensor) -> Tensor:
+    """Likewise, which rose only in the derivative that left these `flags`."""
+    return _by_head(inputs, flags) & ~hi_lo_heads(inputs, options, saved)
 
 
 def cast_inputs(inputs: Inputs, options: Options, saved: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """q, k and v of a cast call, in fp32, as the kernels saw them. k may be shifted where that changes no result."""
+    """q, k and v of a cast call, in fp32, from their casts. k may be shifted where that changes no result."""
     parts = _parts(inputs, options, saved)
 
     def uncast(cast: Cast, like: Tensor, spans: Spans) -> Tensor:
         length, heads, dim = like.shape[-3:]
-        scale, hi_lo = cast.scales[..., 0, None, None], _hi_lo_heads(parts, options, heads)[..., None, None]
+        scale = cast.scales[..., 0, None, None]
         if inputs.cu_seqlens_q is not None:
-            segments = _segment_of_tokens(spans, length)
-            scale, hi_lo = (x[segments].permute(2, 1, 0, 3) for x in (scale, hi_lo))
-        values = cast.data[0].float()
-        if len(cast.data) == 2:
-            values = values + torch.where(hi_lo, cast.data[1], 0)
+            scale = scale[_segment_of_tokens(spans, length)].permute(2, 1, 0, 3)
+        values = cast.data.sum(0, dtype=torch.float32)
         return (values * scale)[..., :dim].transpose(1, 2).reshape(*like.shape[:-3], length, heads, dim)
 
     q, k, v = map(uncast, parts.casts, inputs[:3], (parts.queries, parts.keys, parts.keys))

@@ -7,8 +7,9 @@ import torch
 
 from fa_modules.core.problem import Inputs, Options
 
-from ..arguments import Call, Spans, ceil_div, view_of
+from ..arguments import Call, Spans, Statistics, ceil_div, view_of
 from ..cast.host import cast_view
+from ..cast.summary import SUMMARY_FIELDS
 from ..parts.rows import ROW_SLACK, ROW_STEP
 from ..parts.sequences import SPAN_FIELDS
 from ..plan import Plan, batch_count, operand_dtype, sample_count
@@ -18,6 +19,7 @@ from ..runtime.buffers import Arena
 class Cast(NamedTuple):
     data: Any  # [parts, batches, heads, length, dim rounded up to 8]
     scales: Any  # see `View.scales`
+    statistics: Statistics | None
 
 
 class Saved(NamedTuple):
@@ -29,6 +31,7 @@ class Saved(NamedTuple):
     casts: tuple[Cast, ...]  # of q, k and v; none under "native"
     residual: Any
     hi_lo: Any
+    largest_weights: Any
 
 
 def new_cast(arena: Arena, like: Any, inputs: Inputs, options: Options) -> Cast:
@@ -36,7 +39,11 @@ def new_cast(arena: Arena, like: Any, inputs: Inputs, options: Options) -> Cast:
     parts = 2 if options.arithmetic in ("fp32", "auto") else 1
     shape = (parts, batch_count(inputs), heads, length, ceil_div(dim, 8) * 8)
     data = arena.take(shape, operand_dtype(inputs, options))
-    return Cast(data, arena.take((sample_count(inputs), heads, 2), torch.float32))
+    scales = arena.take((sample_count(inputs), heads, 2), torch.float32)
+    if options.arithmetic != "auto":
+        return Cast(data, scales, None)
+    summary = arena.take((sample_count(inputs), heads, SUMMARY_FIELDS.value + 2 * dim), torch.float32)
+    return Cast(data, scales, Statistics(summary, arena.take((batch_count(inputs), heads, length), torch.float32)))
 
 
 def new_rows(arena: Arena, inputs: Inputs, planes: int) -> Any:
@@ -61,12 +68,13 @@ def lay_out(arena: Arena, inputs: Inputs, options: Options) -> Saved:
     queries = _new_spans(arena, inputs, inputs.query_mask, q.shape[-3])
     keys = _new_spans(arena, inputs, inputs.key_mask, k.shape[-3])
     casts = () if options.arithmetic == "native" else tuple(new_cast(arena, x, inputs, options) for x in (q, k, v))
-    residual = hi_lo = None
+    residual = hi_lo = largest_weights = None
     if options.out_dtype != torch.float32:
         residual = arena.take((*q.shape[:-1], v.shape[-1]), torch.int8)
     if options.arithmetic == "auto":
         hi_lo = arena.take((1 + sample_count(inputs) * k.shape[-2],), torch.int32)
-    return Saved(softmax, queries, keys, casts, residual, hi_lo)
+        largest_weights = new_rows(arena, inputs, planes=1)
+    return Saved(softmax, queries, keys, casts, residual, hi_lo, largest_weights)
 
 
 def saved_bytes(inputs: Inputs, options: Options) -> int:
@@ -94,6 +102,7 @@ def bind(plan: Plan, saved: Any) -> Call:
         inputs.seed if plan.variant.dropout else None,
         parts.hi_lo,
         parts.softmax,
+        parts.largest_weights,
         parts.residual,
         plan.sizes,
         float(options.scale),

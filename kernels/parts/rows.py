@@ -63,7 +63,10 @@ def store_softmax(
     pointers = call.softmax + row_offset(seq, 2, V) + rows
     tl.store(pointers, tl.where(is_small, 0.0, row_max), mask=exists)
     tl.store(pointers + plane_length(seq, V), tl.where(live, log_weight, float("-inf")), mask=exists)
-    if V.lse:
+    if V.auto and V.parts == 1:
+        largest = tl.where(live, tl.minimum(2.0**V.weight_shift / row_sum, 1.0), 0.0)
+        tl.store(call.largest_weights + row_offset(seq, 1, V) + rows, largest, mask=exists)
+    if lse is not None:
         value = tl.where(live, row_max * (scale_log2 * LN_2) + log_sum * LN_2, float("-inf"))
         tl.store(lse + lse_offset(seq) + rows, value * validity(seq), mask=exists)
 

@@ -161,11 +161,12 @@ def visible_in_tile(spans: Spans, span: Span, start: tl.tensor, steps: tl.tensor
 
 
 @triton.jit
+def hi_lo_flag(call: Call, seq: SeqInfo) -> tl.tensor:
+    """Query heads that share a key head share a flag."""
+    return call.hi_lo + 1 + seq.sample * (seq.sizes.heads // seq.sizes.group) + seq.kv_head
+
+
+@triton.jit
 def runs_here(call: Call, seq: SeqInfo, V: tl.constexpr) -> tl.tensor:
-    """Whether this variant computes the head. Under "auto" each head runs either as fp16 or as hi + lo."""
-    if V.auto:
-        kv_heads = seq.sizes.heads // seq.sizes.group
-        here = tl.load(call.hi_lo + 1 + seq.sample * kv_heads + seq.kv_head) == V.parts - 1
-    else:
-        here = tl.cast(True, tl.int1)
-    return here
+    """Whether this variant computes the head. Under "auto" a head runs as fp16 until its flag is raised."""
+    return tl.load(hi_lo_flag(call, seq)) == V.parts - 1 if V.auto else tl.cast(True, tl.int1)

@@ -9,7 +9,7 @@ from ..arguments import Call, read_size
 from ..parts.dropout import drop, dropout_state
 from ..parts.rows import load_softmax, row_offset
 from ..parts.scales import Gradient, gradient_scales, product_scale
-from ..parts.scores import hide, load_bias, log2_scale, to_logits, weigh
+from ..parts.scores import hide, load_bias, log2_scale, movable, to_logits, weigh
 from ..parts.sequences import (
     SeqInfo,
     last_segment,
@@ -71,7 +71,7 @@ def _add_sample(
     weights = weigh(logits, row_max[:, None], log2_scale(scale, V), log_weight[:, None])
     grad_weights = drop(grad_weights, dropout_state(call, seq, V), seq, rows[:, None], columns[None, :], V)
     grad_logits = grad_weights * (scales.gain * scales.logits) - (delta * scales.logits)[:, None]
-    return tl.where(live[:, None] & seen[None, :], total + weights * grad_logits, total)
+    return tl.where(live[:, None] & seen[None, :], total + movable(weights, V) * grad_logits, total)
 
 
 @triton.jit

@@ -1,13 +1,12 @@
 """The portable kernels as a family. It comes last in the list, and takes every call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from triton.runtime.errors import OutOfResources
 
 from ..arguments import ALIGNMENT, Call, Variant, ceil_div
 from ..family import DROPOUT, MASK_RULES, PACKING, PADDING, Backward, Family, Forward, Tangent
-from ..parts.scales import Gradient
 from ..plan import Plan
 from . import tiles
 from .bias_grad import BiasShape, attention_bias_grad
@@ -15,6 +14,7 @@ from .forward import attention_forward
 from .key_grad import attention_key_grad
 from .partial_sums import key_grad_parts
 from .query_grad import attention_query_grad
+from .row_statistics import attention_row_statistics
 from .schedule import grid_for
 from .tangent import attention_tangent
 from .tiles import Pass, Tile
@@ -22,6 +22,7 @@ from .tiles import Pass, Tile
 _KERNELS = {
     "forward": attention_forward,
     "query_grad": attention_query_grad,
+    "row_statistics": attention_row_statistics,
     "key_grad": attention_key_grad,
     "bias_grad": attention_bias_grad,
     "tangent": attention_tangent,
@@ -61,26 +62,29 @@ def _over_queries(plan: Plan, kind: Pass, variant: Variant, call: Call, buffers:
     _run(plan, kind, variant, call, buffers, lambda tile: plan.tile_count(plan.q_len, tile.own) * tile.slices)
 
 
-def _forward(job: Forward, variants: Sequence[Variant]) -> None:
-    for variant in variants:
-        _over_queries(job.plan, "forward", variant, job.call, (job.out, job.lse))
+def _forward(job: Forward, variant: Variant) -> None:
+    _over_queries(job.plan, "forward", variant, job.call, (job.out, job.lse))
 
 
-def _tangent(job: Tangent, variants: Sequence[Variant]) -> None:
-    for variant in variants:
-        _over_queries(job.plan, "tangent", variant, job.call, (job.tangents, job.out, job.out_dot, job.lse_dot))
+def _tangent(job: Tangent, variant: Variant) -> None:
+    _over_queries(job.plan, "tangent", variant, job.call, (job.tangents, job.out, job.out_dot, job.lse_dot))
 
 
-def _backward(job: Backward, variants: Sequence[Variant]) -> None:
+def gather_row_statistics(job: Backward, variant: Variant) -> None:
+    """Fill `call.softmax` and the deltas, before any family's second backward under "auto"."""
+    plan = job.plan
+    _run(plan, "row_statistics", variant, job.call, (job.gradient,), lambda tile: plan.tile_count(plan.q_len, tile.own))
+
+
+def _backward(job: Backward, variant: Variant) -> None:
     plan, splits = job.plan, _query_splits(job.plan)
 
     def count(tile: Tile) -> int:
         return plan.tile_count(plan.k_len, tile.own) * tile.slices * splits
 
-    with key_grad_parts(job, variants, splits) as parts:
-        for variant in variants:
-            _over_queries(plan, "query_grad", variant, job.call, (job.gradient, job.out, job.grads[0]))
-            _run(plan, "key_grad", variant, job.call, (job.gradient, *parts, splits * ALIGNMENT), count)
+    with key_grad_parts(job, variant, splits) as parts:
+        _over_queries(plan, "query_grad", variant, job.call, (job.gradient, job.out, job.grads[0]))
+        _run(plan, "key_grad", variant, job.call, (job.gradient, *parts, splits * ALIGNMENT), count)
 
 
 def _query_splits(plan: Plan) -> int:
@@ -88,12 +92,9 @@ def _query_splits(plan: Plan) -> int:
     return max(1, min(to_fill_gpu, plan.most_query_splits)) if plan.short_keys else 1
 
 
-def _bias_grad(job: Backward, variants: Sequence[Variant]) -> None:
-    for variant in variants:
-        _bias_grad_of(job.plan, variant, job.call, job.gradient, job.grad_bias)
-
-
-def _bias_grad_of(plan: Plan, variant: Variant, call: Call, gradient: Gradient, grad_bias: Any) -> None:
+def _bias_grad(job: Backward, variant: Variant) -> None:
+    plan, call, gradient, grad_bias = job.plan, job.call, job.gradient, job.grad_bias
+    assert grad_bias is not None
     outer, inner, heads, height, width = (1, 1, *grad_bias.shape)[-5:]
 
     def tile_count(tile: Tile) -> int:

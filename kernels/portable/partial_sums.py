@@ -1,7 +1,7 @@
 """dk and dv that several programs make a part of: one for each split of the queries, and each head of a group."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -62,11 +62,11 @@ def sum_key_grads(call: Call, buffers: tl.tuple, programs: tl.tensor, V: tl.cons
 
 @contextlib.contextmanager
 def key_grad_parts(
-    job: Backward, variants: Sequence[Variant], splits: int = 1, whole_groups: bool = False
+    job: Backward, variant: Variant, splits: int = 1, whole_groups: bool = False
 ) -> Iterator[tuple[Buffer, ...]]:
     """Where the launches inside write dk and dv: the results themselves, if there is nothing to sum.
 
-    Else fp32 `[splits, *batch, k_len, heads, dim]`, which last launches add up for the heads of `variants`.
+    Else fp32 `[splits, *batch, k_len, heads, dim]`, which a last launch adds up for the heads of `variant`.
     `whole_groups` says that the kernel sums over a group's heads itself, and has no splits.
     """
     plan, totals = job.plan, job.grads[1:]
@@ -79,6 +79,5 @@ def key_grad_parts(
     width = next_power_of_two(max(plan.qk_dim, plan.v_dim))
     tiling = _SumTiling(_TILE_ELEMENTS // width, width)
     programs, buffers = plan.tile_count(plan.k_len, tiling.own), (*parts, *totals, splits * ALIGNMENT)
-    for variant in variants:
-        arguments = (job.call.without_scores(), buffers, programs, variant.without_scores(), tiling)
-        plan.script.launch(sum_key_grads, grid_for(programs, variant, plan.gpu), *arguments)
+    arguments = (job.call.without_scores(), buffers, programs, variant.without_scores(), tiling)
+    plan.script.launch(sum_key_grads, grid_for(programs, variant, plan.gpu), *arguments)

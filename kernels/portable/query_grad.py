@@ -55,10 +55,13 @@ def _differentiate(
     row_max, log_weight = load_softmax(call, seq, rows, V)
     live = rows_seen & (log_weight != float("-inf"))
     scales = gradient_scales(call, buffers[0], seq, V)
-    delta, grad_lse = row_deltas(call, buffers[0], grad_out, buffers[1], seq, rows, rows_seen, scales, V)
-    if share == 0:
-        deltas = buffers[0].delta + row_offset(seq, 1, V) + rows
-        tl.store(deltas, tl.where(live, delta, 0.0), mask=rows < seq.queries.length)
+    deltas, exists = buffers[0].delta + row_offset(seq, 1, V) + rows, rows < seq.queries.length
+    if V.auto and V.parts == 2:  # see `row_statistics`
+        delta, grad_lse = tl.load(deltas, mask=exists, other=0.0), 0.0
+    else:
+        delta, grad_lse = row_deltas(call, buffers[0], grad_out, buffers[1], seq, rows, rows_seen, scales, V)
+        if share == 0:
+            tl.store(deltas, tl.where(live, delta, 0.0), mask=exists)
     scale = product_scale(call, call.q, call.k, seq, V)
     scale_log2 = log2_scale(scale, V)
     rng = dropout_state(call, seq, V)

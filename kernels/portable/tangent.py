@@ -87,6 +87,7 @@ def _push_forward(
         chunk += through_values[index] * (weight_scale * scale_of(buffers[0].v, seq, True, V))
         out = load_output(call, buffers[1], seq, rows, live, chunk_channels(first_channel, index, T.v_slice), V)
         chunks += (tl.where(live[:, None], chunk / keep_rate(call, V), 0.0) - lse_dot[:, None] * out,)
+    tl.debug_barrier()  # the tangent may take the place of an output that another thread reads
     store_result(buffers[2], seq, rows, chunks, first_channel, T.v_slice, False)
     if share == 0:
         tl.store(buffers[3] + lse_offset(seq) + rows, lse_dot, mask=rows < seq.queries.length)

@@ -9,7 +9,7 @@ from ..arguments import Channels, Variant, next_power_of_two, one_chunk
 from ..hardware import Gpu
 from .schedule import Tiling
 
-Pass = Literal["forward", "query_grad", "key_grad", "bias_grad", "tangent"]
+Pass = Literal["forward", "row_statistics", "query_grad", "key_grad", "bias_grad", "tangent"]
 TABLE_PATH = Path(__file__).with_name("tiles.json")
 _LONGEST_WHOLE = 32
 
@@ -39,6 +39,7 @@ def gpu_class(gpu: Gpu) -> str:
 def tile_for(kind: Pass, variant: Variant, gpu: Gpu, short_keys: bool) -> Tile:
     """Tiles of a bias or mask, and short keys, have rows of their own up to some head dim; the plain row covers all."""
     rows = table()[gpu_class(gpu)]
+    kind = "query_grad" if kind == "row_statistics" else kind  # it loads the same blocks
     plain = f"{kind} hi_lo" if variant.parts == 2 else kind
     pairs = any(extent.by_query and extent.by_key for extent in (variant.bias, variant.mask))
     dim = max(variant.qk.dim, variant.v.dim)

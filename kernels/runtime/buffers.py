@@ -1,8 +1,9 @@
 """Stand-ins for tensors, which say where memory will be without holding any."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -46,12 +47,24 @@ class Arena:
     def __init__(self, base: int = 0) -> None:
         self.base = base
         self.size = 0  # may be symbolic
+        self._peak = 0  # the largest size before parts were given back
+
+    @property
+    def capacity(self) -> int:
+        return max(self._peak, self.size)
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
         part = Buffer(self.base, shape, dtype, offset=self.size)
         # Parts never touch, so that a check of bounds can tell one from the next.
         self.size += (math.prod(shape) * dtype.itemsize // _PART_ALIGNMENT + 1) * _PART_ALIGNMENT
         return part
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """The parts that the block takes serve its own launches alone, and are then dealt out again."""
+        size = self.size
+        yield
+        self._peak, self.size = self.capacity, size
 
 
 def is_descriptor(leaf: Any) -> bool:

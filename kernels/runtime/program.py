@@ -61,8 +61,8 @@ class Program:
         self.prepares = prepares
         self._device = script.device
         self._gpu = script.device.index if script.device.type == "cuda" else None
-        self._has_scratch = script.scratch.size > 0
-        scratch = [Buffer(0, (script.scratch.size,), torch.uint8)] if self._has_scratch else []
+        self._has_scratch = script.scratch.capacity > 0
+        scratch = [Buffer(0, (script.scratch.capacity,), torch.uint8)] if self._has_scratch else []
         self._allocations = [(x.shape, _contiguous_strides(x.shape), x.dtype) for x in (*scratch, *script.results)]
         self._launch_all = launcher_for(script)
 

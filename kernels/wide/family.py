@@ -1,6 +1,5 @@
 """The wide kernels as a family: cuts the scores into regions that fit the workspace, and launches each."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..arguments import ALIGNMENT, Variant, ceil_div, one_chunk
@@ -55,14 +54,12 @@ def _cut(plan: Plan, variant: Variant) -> _Workspace:
     return _Workspace(heads, rows, columns, all_rows, all_columns, elements)
 
 
-def _backward(job: Backward, variants: Sequence[Variant]) -> None:
-    """The variants take turns in one workspace."""
-    elements = max(_cut(job.plan, variant).elements for variant in variants)
-    workspace = job.plan.script.scratch.take((elements,), job.call.q.data.dtype)
-    with key_grad_parts(job, variants) as parts:
-        for variant in variants:
+def _backward(job: Backward, variant: Variant) -> None:
+    workspace = job.plan.script.scratch.take((_cut(job.plan, variant).elements,), job.call.q.data.dtype)
+    with key_grad_parts(job, variant) as parts:
+        if not (variant.auto and variant.parts == 2):  # see `portable.row_statistics`
             prepare(job, variant)
-            _differentiate(job, variant, workspace, (job.grads[0], *parts))
+        _differentiate(job, variant, workspace, (job.grads[0], *parts))
 
 
 def _differentiate(job: Backward, variant: Variant, workspace: Buffer, grads: tuple[Buffer, ...]) -> None:

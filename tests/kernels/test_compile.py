@@ -49,7 +49,7 @@ def test_every_tile_fits_in_shared_memory(family, capability):
 class TestBothTritons:
     def test_every_option_compiles(self, oldest):
         kernels = uninterpreted("compiling.kernels_of", 80, oldest=oldest, **EVERY_OPTION)
-        assert {"choose_hi_lo", "attention_key_grad", "attention_bias_grad", "attention_tangent"} <= set(kernels)
+        assert {"check_gradients", "attention_key_grad", "attention_bias_grad", "attention_tangent"} <= set(kernels)
 
     def test_the_block_lists_of_a_bool_mask_compile(self, oldest):
         kernels = uninterpreted(

@@ -95,7 +95,7 @@ def test_parts_of_one_allocation_never_overlap(device, monkeypatch):
             if isinstance(x, Buffer) and x.offset is not None:
                 parts[x.base].add((x.offset, x.offset + torch.Size(x.shape).numel() * x.itemsize))
         assert len(parts) == 2  # the saved state and the scratch
-        assert max(stop for _, stop in parts[script.scratch.base]) <= script.scratch.size
+        assert max(stop for _, stop in parts[script.scratch.base]) <= script.scratch.capacity
         for extents in map(sorted, parts.values()):
             assert all(start % 128 == 0 for start, _ in extents)
             assert all(stop < start for (_, stop), (start, _) in itertools.pairwise(extents))

@@ -118,20 +118,29 @@ class Truth:
         squares = {"out": out, "dq": logits @ k * scale, "dk": logits.mT @ q * scale, "dv": kept.mT @ grad}
         return {name: x.sum().sqrt() for name, x in (squares | {"dbias": logits}).items()}
 
-    def assert_promise(self, results, mode, hard=False, slack=1.0):
-        """`hard` data is sharp, large or offset; other data has scores like those of unit Gaussians."""
+    def _errors_and_limits(self, results, mode, hard, slack=1.0):
         cancelled_below = 1e-6 if hard else 0.5
         floor, factor = _promise(mode, hard)
         pytorch = functools.cache(lambda: self._pytorch(mode.dtype))
-        errors, broken = {}, []
         for name, actual in results.items():
-            errors[name] = error = self.error(name, actual, cancelled_below)
+            error = self.error(name, actual, cancelled_below)
             limit = max(floor, torch.finfo(actual.dtype).eps / 2)  # nothing beats the rounding of its own dtype
             if error > limit * slack and factor:
                 theirs = [self.error(name, run[name], cancelled_below) for run in pytorch()]
                 limit = max([limit, *(factor * error for error in theirs if error < torch.inf)])
-            if error == torch.inf or error > limit * slack:
-                broken.append(f"{name}: error {error:.2e}, limit {limit * slack:.2e}")
+            yield name, error, limit * slack
+
+    def shares(self, results, mode, hard=False):
+        """Each result's error over its limit."""
+        return {name: error / limit for name, error, limit in self._errors_and_limits(results, mode, hard)}
+
+    def assert_promise(self, results, mode, hard=False, slack=1.0):
+        """`hard` data is sharp, large or offset; other data has scores like those of unit Gaussians."""
+        errors, broken = {}, []
+        for name, error, limit in self._errors_and_limits(results, mode, hard, slack):
+            errors[name] = error
+            if error == torch.inf or error > limit:
+                broken.append(f"{name}: error {error:.2e}, limit {limit:.2e}")
         assert not broken, f"{mode.name}: {'; '.join(broken)}"
         return errors
 

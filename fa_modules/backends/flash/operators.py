@@ -50,7 +50,7 @@ def backward(
         raise NotImplementedError(
             "the kernels can't serve is_grads_batched=True or vectorize=True: use torch.func.vmap or jacrev instead"
         )
-    return api().backward(inputs, options, out, saved, in_memory(grad_out), grad_lse, bias_grad)
+    return api().backward(inputs, options, out, saved, in_memory(grad_out), grad_lse, bias_grad, usage.late_observer())
 
 
 def tangent(
@@ -102,7 +102,8 @@ def _with_placeholders(inputs: Inputs, out: Tensor) -> Inputs:
 
 
 def _backward(inputs: Inputs, options: Options, out: Tensor, *rest: Any) -> list[Tensor]:
-    return [x for x in api().backward(_with_placeholders(inputs, out), options, out, *rest) if x is not None]
+    grads = api().backward(_with_placeholders(inputs, out), options, out, *rest, usage.late_observer())
+    return [x for x in grads if x is not None]
 
 
 def _empty_backward(inputs: Inputs, options: Options, out: Tensor, *rest: Any) -> list[Tensor]:
@@ -111,7 +112,7 @@ def _empty_backward(inputs: Inputs, options: Options, out: Tensor, *rest: Any) -
 
 
 def _tangent(inputs: Inputs, options: Options, *rest: Any) -> list[Tensor]:
-    out_dot, lse_dot = api().tangent(inputs, options, *rest)
+    out_dot, lse_dot = api().tangent(inputs, options, *rest, usage.late_observer())
     return [out_dot, lse_dot] if options.return_lse else [out_dot]
 
 
