@@ -84,6 +84,24 @@ def test_a_late_rise_leaves_the_other_heads_and_the_saved_state_alone(rig):
     torch.testing.assert_close(torch.autograd.grad(out, leaves, grad), first, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("kind", ["wide", "packed", "sparse", "lse"])
+@pytest.mark.extra_variant
+def test_a_late_rise_under_other_options(rig, kind):
+    q, k, v, grad = gaussian(rig, dim=320 if kind == "wide" else 64)
+    tensors, length = (q, k, v + 100, grad), q.shape[1]
+    if kind == "packed":
+        tensors, options = [x[0] for x in tensors], {"cu_seqlens": [rig.offsets(0, 30, length)] * 2}
+    elif kind == "lse":
+        options = {"return_lse": True, "grad_lse": rig.randn(1, 1, length)}
+    else:
+        options = {"mask": rig.rand(1, 1, length, length) < 0.5} if kind == "sparse" else {}
+    given = options | ({"mask": fa_modules.SparseMask.from_dense(options["mask"])} if kind == "sparse" else {})
+    with fa_modules.track_precision() as usage:
+        results = rig.run(*tensors, **given)
+    assert usage.late_heads == usage.heads
+    assert Truth(*tensors, **options).assert_promise(results, rig.mode, hard=True)["dq"] < 1e-3
+
+
 @pytest.mark.xdist_group("dropout")
 def test_a_late_rise_keeps_the_dropout_mask(rig):
     tensors, _ = cancelling(rig, 3)
