@@ -41,7 +41,7 @@ class Pruner:
             partial.unlink()
         if self.keep is None:
             return
-        newest_first = saved_in(self.output_dir)[::-1]
+        newest_first = saved_in(self.output_dir / "checkpoints")[::-1]  # a copy beside that folder is the user's
         for newer_count, path in enumerate(newest_first[self.keep :], self.keep):
             promised = self._promised(path)
             if promised is not None and newer_count >= promised:

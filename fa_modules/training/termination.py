@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
+from contextlib import suppress
 
 from lightning import Trainer
 
@@ -33,7 +34,8 @@ class Termination:
         self.received = number
         signal.signal(signal.SIGINT, signal.default_int_handler)
         if self.trainer.is_global_zero:  # not by logging, which the signal may have interrupted
-            os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop without saving.\n")
+            with suppress(OSError):  # the same Ctrl-C has ended the `tee` that the output is piped to
+                os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop without saving.\n")
 
     def requested(self) -> signal.Signals | None:
         """The signal that any rank has had. All of them must ask at the same point."""

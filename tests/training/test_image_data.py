@@ -147,6 +147,11 @@ def test_tables_give_the_same_captions(root, name, content):
     assert load(root).captions == CAPTIONS
 
 
+def test_half_of_an_emoji_does_not_stop_the_run_that_meets_it(root):
+    write(root / "metadata.jsonl", '{"file_name": "a.png", "text": "red \\ud83d\\ude00\\ud83d"}')
+    assert load(root).captions == ["red \N{GRINNING FACE}\N{REPLACEMENT CHARACTER}", ""]
+
+
 def test_side_files_give_captions_and_clutter_is_ignored(root, caplog):
     write(root / "A.TXT", "\ufeffa red café,\r\nat night\r\n")
     write(root / "b.JPG.txt", CAPTIONS[1].encode("utf-16"))

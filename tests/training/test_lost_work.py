@@ -79,6 +79,13 @@ def test_a_lower_limit_applies_to_new_checkpoints(tmp_path):
     assert steps_saved(tmp_path) == [3, 4, 6]
 
 
+def test_a_checkpoint_moved_out_of_the_checkpoints_folder_is_never_pruned(tmp_path):
+    run(tmp_path, *DIT, "trainer.max_steps=1", "checkpoint.keep=1")
+    favourite = path_for(tmp_path, 1).rename(tmp_path / "step-0000001.ckpt")
+    run(tmp_path, *DIT, "ckpt_path=last")
+    assert favourite.exists() and steps_saved(tmp_path) == [2]
+
+
 def zero_a_weight(path):
     content = path.read_bytes()
     weight = torch.load(path, weights_only=True)["state_dict"]["network.text_in.weight"]

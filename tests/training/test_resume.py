@@ -1,5 +1,6 @@
 """Nothing is lost: not to a stop, a kill, a NaN or a careless command."""
 
+import os
 import signal
 from pathlib import Path
 
@@ -98,6 +99,21 @@ def test_a_second_ctrl_c_stops_at_once(in_a_terminal, tmp_path, capfd):
     with pytest.raises(SystemExit):
         run(tmp_path, *FIVE_STEPS, "checkpoint.every_n_steps=2", probe("Terminate", step=3, by="SIGINT", times=2))
     assert saved(tmp_path) == ["step-0000002.ckpt"] and "Press Ctrl-C again" in capfd.readouterr().err
+
+
+def test_ctrl_c_saves_when_it_has_also_ended_the_reader_of_the_output(in_a_terminal, tmp_path):
+    """As in `fa-train 2>&1 | tee log`."""
+    stderr, (reader, writer) = os.dup(2), os.pipe()
+    os.close(reader)
+    os.dup2(writer, 2)
+    try:
+        with pytest.raises(SystemExit, match="step 3 is saved"):
+            run(tmp_path, *FIVE_STEPS, probe("Terminate", step=3, by="SIGINT"))
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+        os.close(writer)
+    assert saved(tmp_path) == ["step-0000003.ckpt"]
 
 
 def test_a_run_in_the_background_ignores_ctrl_c(in_a_terminal, unbroken, tmp_path):

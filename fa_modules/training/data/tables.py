@@ -11,6 +11,8 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ftfy.fixes import fix_surrogates
+
 from fa_modules.training.errors import InputError, listing
 from fa_modules.training.files import decode
 
@@ -66,7 +68,8 @@ class TextReader:
 
 
 def tidy(caption: str) -> str:
-    return unicodedata.normalize("NFC", " ".join(caption.replace("\0", " ").split()))  # JSON can escape a NUL
+    # JSON can escape a NUL, or half of an emoji that a length limit has cut, which no tokenizer takes.
+    return unicodedata.normalize("NFC", " ".join(fix_surrogates(caption).replace("\0", " ").split()))
 
 
 def read_table(path: Path, text: str, caption_column: str | None) -> list[Entry]:
