@@ -88,7 +88,8 @@ class Redirect(TorchFunctionMode):
             return self._fused_attention(args, kwargs)
         if func is _UNFLATTEN:  # inside a mode, the compiler can't trace this method
             func = torch.unflatten
-        if self.traced is None:
+        # Between two graphs nothing would drop the scores, and some compilers make calls of their own under this mode.
+        if self.traced is None or not (torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()):
             return func(*args, **kwargs)
         name = name_of(func)
         if name.endswith("activation_checkpoint"):  # the compiler would trace its function without this mode

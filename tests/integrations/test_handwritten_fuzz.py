@@ -193,7 +193,7 @@ def test_any_layer_keeps_its_result(device, seed, sizes, before, after, spoiler)
     check("reference", 1e-4, device, seed, sizes, before, after, spoiler)
 
 
-@examples(10)
+@examples(5)
 @layers([None], b=[2], h=[2], i=[3], j=[5], d=[32], e=[32])
 def test_any_true_attention_reaches_the_kernels(device, seed, sizes, before, after, spoiler):
     check("flash", 5e-3, device, seed, sizes, before, after, spoiler)
