@@ -211,6 +211,25 @@ def test_a_block_mask_is_not_taken_for_a_tensor(device):
         run(model, attention_mask=mask)
 
 
+@pytest.mark.parametrize("padded", [False, True])
+def test_masks_that_an_outer_model_made_for_flash_attention(padded, device):
+    model, run = build("gemma2", device)
+    model.config._attn_implementation_internal = "flash_attention_2"
+    swap_attention(model, backend="flash")
+    mask = padding_mask(device, LENGTH) if padded else None
+    with pytest.raises(RuntimeError, match="made for FlashAttention"):
+        run(model, attention_mask={"full_attention": mask, "sliding_attention": mask})
+
+
+def test_an_encoder_written_for_eager_attention_steps_aside_to_that(device):
+    config = transformers.SplinterConfig(**CONFIGS["bert"])
+    model, ids = transformers.SplinterModel(config).to(device), torch.randint(3, 32, (2, LENGTH), device=device)
+    expected = model(ids)[0]
+    config._attn_implementation = "fa_modules"
+    with pytest.warns(UserWarning, match="given lengths="):
+        assert torch.equal(model(ids, lengths=ids)[0], expected)
+
+
 def test_what_a_trainer_passes_is_known(device, calls):
     model, _ = build("llama", device, transformers.AutoModelForCausalLM)
     swap_attention(model, backend="reference")

@@ -73,6 +73,12 @@ def test_compiled(use_cache, offsets, device):
     )
 
 
+def test_compiled_texts_also_start_where_positions_jump(device):
+    ids, positions = torch.randint(3, 32, (1, 7), device=device), torch.tensor([[0, 1, 2, 7, 8, 0, 1]], device=device)
+    stock, _ = build("llama", device, use_cache=False)
+    check_swap(stock, lambda model: model(ids, position_ids=positions)[0], prepare=compile_whole)
+
+
 @pytest.mark.parametrize("name", ["llama", "gpt_oss"])
 def test_several_rows(name, device, calls):
     batch = {key: value.view(2, 7) for key, value in collate(name, device, False).items()}
@@ -149,5 +155,8 @@ def test_what_cannot_be_kept_apart_is_reported(device):
         model(**batch, lengths=batch["cu_seq_lens_q"].diff())
     with pytest.raises(RuntimeError, match="cache does not say"):
         model(ids, position_ids=batch["position_ids"], past_key_values=model(ids).past_key_values)
+    with pytest.raises(RuntimeError, match="cache does not say"):
+        cache = transformers.StaticCache(config=model.config, max_cache_len=16)
+        model(ids, position_ids=batch["position_ids"], past_key_values=cache)
     with pytest.raises(RuntimeError, match="cu_seq_lens_k does not end"):
         model(**batch, past_key_values=model(ids).past_key_values)

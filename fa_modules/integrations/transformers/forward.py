@@ -55,9 +55,9 @@ def attention_forward(
     if q.shape[0] != k.shape[0]:  # learned queries, which all samples share
         batch = max(q.shape[0], k.shape[0])
         q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
-    obstacle = why_taken_over() or _why_unknown(module, attention_mask, kwargs)
+    obstacle = why_taken_over() or _why_unknown(module, kwargs) or _why_unreadable(module, attention_mask, q, k, kwargs)
     scores = {} if obstacle else _visible_keys(module, attention_mask, q, kwargs)
-    texts = obstacle or _find_texts(module, attention_mask, q, k, bool(scores.get("causal")), kwargs)
+    texts = obstacle or _find_texts(module, attention_mask, q, k, kwargs)
     if isinstance(texts, str):
         is_packed = kwargs.get("cu_seq_lens_q") is not None or kwargs.get(packing.KEYWORD) is not None
         report_stock_call(module, texts + (_TEXTS_MAY_MEET if is_packed else ""), options.get("backend", "auto"))
@@ -87,9 +87,7 @@ def attention_forward(
         return out.contiguous(), (weights if share is None else weights * share).to(q.dtype)
 
 
-def _why_unknown(module: nn.Module, mask: Any, kwargs: dict[str, Any]) -> str | None:
-    if mask is not None and not isinstance(mask, (BandMask, Tensor)):
-        return f"its mask is a {type(mask).__name__}"
+def _why_unknown(module: nn.Module, kwargs: dict[str, Any]) -> str | None:
     for name, value in kwargs.items():
         if name in KNOWN_ARGUMENTS or value is None or value is False:
             continue
@@ -99,34 +97,62 @@ def _why_unknown(module: nn.Module, mask: Any, kwargs: dict[str, Any]) -> str | 
     return None
 
 
+def _why_unreadable(module: nn.Module, mask: Any, q: Tensor, k: Tensor, kwargs: dict[str, Any]) -> str | None:
+    """A model around the swapped one may still make the masks, for the implementation that it had."""
+    if isinstance(mask, BandMask):
+        return None
+    if mask is not None and not isinstance(mask, Tensor):
+        return f"its mask is a {type(mask).__name__}"
+    if "flash" not in (getattr(module, "_implementation_before_swap", None) or ""):
+        return None
+    # FlashAttention's masks hold padding alone, and leave the window and the causal corner to the call.
+    if mask is None:
+        follows_cache = 1 < q.shape[1] < k.shape[1] and _is_causal(module, kwargs)
+        is_for_flash = follows_cache or kwargs.get("sliding_window") is not None
+    else:
+        is_for_flash = mask.ndim == 2
+    return "its masks are made for FlashAttention, so swap the whole model" if is_for_flash else None
+
+
 def _visible_keys(module: nn.Module, mask: Any, q: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
     if isinstance(mask, BandMask):
         return dict(mask.arguments)
     if mask is not None:
         return mask_arguments(mask[(None,) * (4 - mask.ndim)])
-    causal = kwargs.get("is_causal")
-    if causal is None:  # Eager attention never reads the attribute, so a model written for it may have it wrong.
-        causal = getattr(module, "is_causal", False)
-        causal = causal and not is_written_for_eager(type(getattr(module, "config", None)))
-    return {"causal": "top_left"} if causal and q.shape[1] > 1 else {}
+    return {"causal": "top_left"} if q.shape[1] > 1 and _is_causal(module, kwargs) else {}
 
 
-def _find_texts(
-    module: nn.Module, mask: Any, q: Tensor, k: Tensor, causal: bool, kwargs: dict[str, Any]
-) -> Texts | str | None:
+def _is_causal(module: nn.Module, kwargs: dict[str, Any]) -> bool:
+    if kwargs.get("is_causal") is not None:
+        return bool(kwargs["is_causal"])
+    # Eager attention never reads the attribute, so a model written for it may have it wrong.
+    return bool(getattr(module, "is_causal", False)) and not _is_written_for_eager(module)
+
+
+def _is_written_for_eager(module: nn.Module) -> bool:
+    return is_written_for_eager(type(getattr(module, "config", None)))
+
+
+def _has_causal_pattern(module: nn.Module, mask: Any, kwargs: dict[str, Any]) -> bool:
+    return bool(isinstance(mask, BandMask) and mask.arguments.get("causal")) or _is_causal(module, kwargs)
+
+
+def _find_texts(module: nn.Module, mask: Any, q: Tensor, k: Tensor, kwargs: dict[str, Any]) -> Texts | str | None:
     """The texts that are packed into this call, None if it is not packed, or why they can't be kept apart."""
     if kwargs.get("cu_seq_lens_q") is not None or kwargs.get("cu_seq_lens_k") is not None:
-        return packing.texts_from_offsets(q, k, causal, kwargs)
+        return packing.texts_from_offsets(q, k, _has_causal_pattern(module, mask, kwargs), kwargs)
     texts = getattr(mask, "texts", None)
     if packing.KEYWORD in kwargs:
         # While tracing, transformers takes even the positions that it made itself for packed. The hook knows better.
-        texts = texts if texts is not None and texts.counted else kwargs[packing.KEYWORD]
+        if texts is None or (not texts.counted and kwargs[packing.KEYWORD] is None):
+            texts = kwargs[packing.KEYWORD]
     elif texts is None and kwargs.get("position_ids") is not None:
         texts = _texts_from_layers_positions(mask, q, kwargs["position_ids"])
     if texts is None or texts.shape != q.shape[:2]:
         return None
     config = getattr(module, "config", None)
     has_cross_attention = getattr(config, "is_encoder_decoder", False) or getattr(config, "is_decoder", False)
+    causal = _has_causal_pattern(module, mask, kwargs)
     if not causal and (has_cross_attention or q.shape[1] != k.shape[1]):  # positions say nothing of another sequence
         return None
     if q.shape[1] != k.shape[1]:
@@ -150,7 +176,8 @@ def _texts_from_layers_positions(mask: Any, q: Tensor, positions: Tensor) -> Tex
 
 def _run_stock(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> Any:
     """The implementation that the layer had before the swap, or else transformers' default."""
-    needs_eager = any(kwargs.get(name) is not None for name in ("softcap", "s_aux", "sinks"))
+    is_beyond_sdpa = any(kwargs.get(name) is not None for name in ("softcap", "s_aux", "sinks"))
+    needs_eager = is_beyond_sdpa or _is_written_for_eager(module)
     implementation = vars(module).get("_implementation_before_swap", "eager" if needs_eager else "sdpa") or "eager"
     function = _eager_function(type(module)) if implementation == "eager" else ALL_ATTENTION_FUNCTIONS[implementation]
     kwargs.pop(packing.KEYWORD, None)

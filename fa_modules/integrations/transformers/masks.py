@@ -103,7 +103,7 @@ def stock_mask(mask: Any, implementation: str, dtype: torch.dtype) -> Any:
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
         return mask
     if "flash" in implementation:
-        return mask[:, 0, -1]
+        return mask[:, 0, -1] if mask.ndim == 4 else mask
     if implementation != "sdpa":
         return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, torch.finfo(dtype).min)
     # Stock drops padding that hides nothing, and context parallelism accepts no mask.
