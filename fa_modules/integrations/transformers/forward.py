@@ -142,10 +142,8 @@ def _find_texts(module: nn.Module, mask: Any, q: Tensor, k: Tensor, kwargs: dict
     if kwargs.get("cu_seq_lens_q") is not None or kwargs.get("cu_seq_lens_k") is not None:
         return packing.texts_from_offsets(q, k, _has_causal_pattern(module, mask, kwargs), kwargs)
     texts = getattr(mask, "texts", None)
-    if packing.KEYWORD in kwargs:
-        # While tracing, transformers takes even the positions that it made itself for packed. The hook knows better.
-        if texts is None or (not texts.counted and kwargs[packing.KEYWORD] is None):
-            texts = kwargs[packing.KEYWORD]
+    if texts is None and packing.KEYWORD in kwargs:
+        texts = kwargs[packing.KEYWORD]
     elif texts is None and kwargs.get("position_ids") is not None:
         texts = _texts_from_layers_positions(mask, q, kwargs["position_ids"])
     if texts is None or texts.shape != q.shape[:2]:

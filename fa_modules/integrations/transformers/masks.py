@@ -10,8 +10,6 @@ from transformers import PreTrainedModel, masking_utils
 from fa_modules.integrations.layer import cached
 from fa_modules.integrations.transformers.packing import Texts, texts_from_ids
 
-_COMPILER_READS_CLOSURES = torch.__version__ >= "2.14"
-
 
 class BandMask:
     """A causal or sliding-window mask with padding or packed texts, as arguments of `attention`.
@@ -113,7 +111,7 @@ def stock_mask(mask: Any, implementation: str, dtype: torch.dtype) -> Any:
 
 def _split_off_packing(function: Any) -> tuple[Callable[..., Any], Texts] | None:
     """transformers says that a batch is packed only by wrapping the mask function: take that wrapper apart."""
-    if torch.compiler.is_compiling() and not _COMPILER_READS_CLOSURES:
+    if torch.compiler.is_compiling():  # it can't look into the closures, so its mask is dense
         return None
     parts = _intersected_by(function)
     ids = _argument_of(parts[1], "packed_sequence_mask_function", "packed_sequence_mask") if len(parts) == 2 else None
