@@ -195,6 +195,14 @@ def graph_being_traced() -> str:
     return str(_compile_id())
 
 
+def traced_graph() -> torch.fx.Graph | None:
+    """The graph that `torch.compile` is adding to, for a function that runs while compiling. None if it won't tell."""
+    try:
+        return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.graph
+    except AttributeError:
+        return None
+
+
 def never_compiled(function: F) -> F:
     """`torch.compiler.disable`, without its import of the compiler."""
     disabled: list[Callable[..., Any]] = []

@@ -92,6 +92,14 @@ def weights_masked_again(layer, q, k, v):
     return (scores.softmax(-1).masked_fill(~keep, 0.0) * layer.temperature) @ v
 
 
+def bias_that_spares_a_class_token(layer, q, k, v):
+    scores = (q * SCALE) @ k.transpose(2, 3)
+    scores[..., 2:, 2:] += layer.bias[:, 2:, 2:]
+    grid = scores[:, :, 2:, 2:].view(BATCH, HEADS, 2, 2, 2, 2) + q[:, :, 2:, :2].view(BATCH, HEADS, 2, 2, 2, 1)
+    scores[:, :, 2:, 2:] = grid.view(BATCH, HEADS, 4, 4)
+    return scores.softmax(-1) @ v
+
+
 def operands_changed_afterwards(layer, q, k, v):
     with torch.no_grad():
         mask = layer.keep[:, None, None].clone()
@@ -111,6 +119,7 @@ ATTENTION = [
     biases_in_place,
     bias_then_fill,
     weights_masked_again,
+    bias_that_spares_a_class_token,
 ]
 
 
@@ -152,6 +161,18 @@ def changed_through_data(layer, q, k, v):
     return scores.softmax(-1) @ v
 
 
+def slice_put_back_elsewhere(layer, q, k, v):
+    scores = q @ k.transpose(2, 3) * SCALE
+    scores[..., :2] = scores[..., 2:4] + layer.bias[..., :2]
+    return scores.softmax(-1) @ v
+
+
+def biased_slice_then_through_a_custom_function(layer, q, k, v):
+    scores = q @ k.transpose(2, 3) * SCALE
+    scores[..., 1:] = scores[..., 1:] + layer.bias[..., 1:]
+    return Doubling.apply(scores).softmax(-1) @ v
+
+
 class Doubling(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -185,6 +206,8 @@ NEAR_MISSES = {
     scaled_after_the_maximum: "after subtracting their maximum",
     changed_through_a_view: "goes through",
     changed_through_data: "goes through data",
+    slice_put_back_elsewhere: "goes through a slice",
+    biased_slice_then_through_a_custom_function: "goes through mul",
     through_a_custom_function: "goes through mul",
     computed_then_through_a_custom_function: "goes through clamp",
 }

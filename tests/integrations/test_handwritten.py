@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 import pickle
 
 import pytest
@@ -67,6 +68,29 @@ def test_a_near_miss_runs_as_before_and_is_reported(mix, device, calls):
 def test_compiled(mix, device, kernel_calls):
     check_swap(*build(mix, device), "flash", compile_whole)
     assert kernel_calls.backward == (mix in ATTENTION)
+
+
+HIDDEN_CHANGES = {
+    "assignment": lambda x: operator.setitem(x, (..., 0), 0.5),
+    "foreach": lambda x: torch._foreach_mul_([x], 3.0),
+    "allowed in the graph": torch.compiler.allow_in_graph(lambda x: x.mul_(3)),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_CHANGES)
+@pytest.mark.parametrize("of_scores", [True, False], ids=["scores", "weights"])
+def test_a_change_that_the_compiler_hides_from_modes(name, of_scores, device, calls):
+    def mix(layer, q, k, v):
+        scores = q @ k.transpose(2, 3) * SCALE
+        if of_scores:
+            HIDDEN_CHANGES[name](scores)
+        weights = scores.softmax(-1).clone()
+        if not of_scores:
+            HIDDEN_CHANGES[name](weights)
+        return weights @ v
+
+    check_swap(*build(mix, device), prepare=lambda model: model.compile(backend="eager", fullgraph=True))
+    assert not calls
 
 
 def test_a_graph_break_between_the_products(device):

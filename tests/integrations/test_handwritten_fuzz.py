@@ -14,12 +14,13 @@ from fa_modules import restore_attention, swap_attention, track_attention
 
 pytestmark = pytest.mark.filterwarnings("ignore:A swapped")
 
-STEPS_BEFORE = ("scale", "temperature", "bias", "padding", "fill", "cast", "permute", "fold", "shift")
+STEPS_BEFORE = ("scale", "temperature", "bias", "slice bias", "padding", "fill", "cast", "permute", "fold", "shift")
 STEPS_AFTER = ("cast", "permute", "fold", "dropout", "hide keys")
 SPOILERS = (
     "tanh",
     "soft fill",
     "slice in place",
+    "slice raised",
     "other axis",
     "second softmax",
     "renormalise",
@@ -90,6 +91,20 @@ class Program:
         if name == "bias":
             bias = self.tensor(self.axes, self.some_axes())
             return self.pick(lambda: x + bias, lambda: bias + x, lambda: x - bias, lambda: x.add_(bias))()
+        if name == "slice bias":
+            varying = self.some_axes()
+            ranges = (slice(None), slice(-1, None), slice(1), slice(1, None), slice(-1))
+            index = tuple(self.pick(*ranges[: 3 if size == 1 else None]) for size in x.shape)
+            own_index = tuple(
+                part if axis in varying else slice(None) for axis, part in zip(self.axes, index, strict=True)
+            )
+            bias = self.tensor(self.axes, varying)[own_index]
+            if self.pick(True, False):
+                x[index] += bias
+            else:
+                x[index] = x[index] - bias
+        if name == "slice raised":
+            x[(slice(None),) * key + (slice(1),)] += 2
         if name == "padding":
             return x + -30.0 * self.hidden()
         if name == "fill" and not self.is_masked:
@@ -121,7 +136,7 @@ class Program:
 
     def run(self, before, after, spoiler):
         x = self.first_product()
-        if spoiler in SPOILERS[:3]:
+        if spoiler in SPOILERS[:4]:
             before = [*before[: len(before) // 2], spoiler, *before[len(before) // 2 :]]
         for name in sorted(before, key="shift".__eq__):
             x = self.step(name, x)

@@ -20,7 +20,8 @@ FACTORIES = frozenset(
     {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor", "zeros_like", "ones_like", "full_like"}
 )
 FOLLOWERS = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})  # of their second argument
-_BEFORE_SOFTMAX = ("scale", "add", "fill", "fill_elsewhere", "peak", "shift", "softmax")
+_BEFORE_SOFTMAX = ("scale", "add", "fill", "fill_elsewhere", "peak", "shift", "softmax", "slice")
+_WITHIN_SLICE = ("reshape", "copy", "none")  # beside adding a tensor
 
 
 class Watcher(Protocol):
@@ -49,6 +50,7 @@ class Chain:
         self.steps: list[Step] = []
         self.newest: Slot | None = Slot(product.shape, product.dtype, left.tensor.device)  # None once it has ended
         self.peak: Slot | None = None  # the maxima of the newest, which a layer may subtract before its softmax
+        self.sliced: tuple[Slot, Step] | None = None  # while the newest is a slice: of which scores, and by which step
         self.records_gradients = torch.is_grad_enabled()
         self.has_softmax = self.is_fused = False
 
@@ -62,6 +64,8 @@ class Chain:
             self.peak.peak_dim = peak.peak_dim
             return Step("peak"), self.peak
         step = parse_step(name, args, kwargs)
+        if step is not None and step.kind == "paste":
+            return self._paste(step, args[0], args[2])
         subject = next((x for x in args if isinstance(x, Slot)), None)
         if step is None or subject is not newest or not self._may_follow(step, args):
             return None
@@ -82,9 +86,23 @@ class Chain:
             self.steps.append(step)
             self.newest, self.peak = result, None
             self.has_softmax = self.has_softmax or step.kind == "softmax"
+        if step.kind == "slice":
+            self.sliced = newest, step
         return step, result
 
+    def _paste(self, step: Step, scores: Slot, part: Slot) -> tuple[Step, Slot] | None:
+        """The chain goes on with the whole scores, if their slice is put back where it came from."""
+        if self.sliced is None or part is not self.newest:
+            return None
+        if scores is not self.sliced[0] or step.value != self.sliced[1].value:
+            return None
+        self.steps.append(step)
+        self.newest, self.sliced = scores, None
+        return step, scores
+
     def _may_follow(self, step: Step, args: tuple[Any, ...]) -> bool:
+        if self.sliced is not None:
+            return step.kind in _WITHIN_SLICE or (step.kind == "add" and step.operand is not None)
         if step.kind == "dropout":
             return self.has_softmax and not any(earlier.kind == "dropout" for earlier in self.steps)
         if self.has_softmax and step.operand is not None and step.kind != "add":
@@ -113,14 +131,14 @@ class Chain:
         """The call `name` needs the chain's real values."""
         if self.newest is None:
             return
-        name = name.strip("_")
+        name = name.strip("_") if self.sliced is None else "a slice"
         if self.is_fused:
             self.watcher.report("its attention map is used as well, so that is computed in full")
         elif self.has_softmax:
             self.watcher.report(obstacle or f"its attention map goes through {name}")
         else:
             self.watcher.note_product(self.product.shape, f"its product goes through {name} before any softmax")
-        self.newest = self.peak = None
+        self.newest = self.peak = self.sliced = None
 
 
 def is_plain(x: Any) -> bool:

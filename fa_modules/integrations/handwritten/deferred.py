@@ -111,7 +111,9 @@ class DeferredChain(Chain):
             if is_same
             else torch.autocast(self.device.type, call.autocast, bool(call.autocast))
         ):
-            call.result.value = call.func(*args, **kwargs)
+            result = call.func(*args, **kwargs)
+        if call.step is None or not call.step.in_place:
+            call.result.value = result
 
 
 def _as_noted(argument: Any, step: Step) -> Any:
@@ -186,7 +188,7 @@ class Deferred(Tensor):
             return None
         if noted[1] is not self.slot:
             return new_deferred(chain, noted[1])
-        if chain.learned is not learned:
+        if chain.learned is not learned or (learned and noted[0].kind == "paste"):
             for reference in chain.tensors:  # any of them may be a view of this one
                 if (x := reference()) is not None:
                     x._link(chain.learned)

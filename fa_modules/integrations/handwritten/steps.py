@@ -32,6 +32,7 @@ class Step(NamedTuple):
     | peak, shift, softmax  | the dimension                |                            |
     | dropout               | its probability              |                            |
     | permute               | the order                    |                            |
+    | slice, paste          | each dimension's start, stop |                            |
     | reshape, copy, none   |                              |                            |
     """
 
@@ -200,6 +201,34 @@ def _squeeze(x: Slot, dim: Any) -> Step | None:
     return None if dim is None else _reshape(x, [size for at, size in enumerate(x.shape) if at != dim or size != 1])
 
 
+def _slice(x: Slot, index: Any) -> Step | None:
+    """Indexing by nothing but ranges, with no step."""
+    parts = list(index) if type(index) is tuple else [index]
+    ellipsis = next((at for at, part in enumerate(parts) if part is Ellipsis), len(parts))
+    before, after = parts[:ellipsis], parts[ellipsis + 1 :]
+    parts = [*before, *[slice(None)] * (x.ndim - len(before) - len(after)), *after]
+    if len(parts) != x.ndim or not all(isinstance(part, slice) and part.step is None for part in parts):
+        return None
+    ranges = []
+    for part, size in zip(parts, x.shape, strict=True):
+        ends = 0 if part.start is None else part.start, size if part.stop is None else part.stop
+        if not all(isinstance(end, int | torch.SymInt) for end in ends):
+            return None
+        start, stop = (end + size if end < 0 else end for end in ends)
+        if not 0 <= start < stop <= size:
+            return None
+        ranges.append((start, stop))
+    return Step("slice", ranges, shape=tuple([stop - start for start, stop in ranges]))
+
+
+def _paste(x: Slot, index: Any, part: Any) -> Step | None:
+    """`x[index] = part`, as in `scores[..., 1:, 1:] += bias`, which spares a class token."""
+    place = _slice(x, index)
+    if place is None or not isinstance(part, Slot) or tuple(part.shape) != place.shape:
+        return None
+    return Step("paste", place.value, shape=x.shape, dtype=x.dtype, in_place=True)
+
+
 def _unpacked(values: tuple[Any, ...]) -> list[Any]:
     return list(values[0] if len(values) == 1 and isinstance(values[0], list | tuple) else values)
 
@@ -230,6 +259,8 @@ _PARSERS: dict[str, Callable[..., Step | None]] = {
     "unflatten": _unflatten,
     "unsqueeze": _unsqueeze,
     "squeeze": _squeeze,
+    "__getitem__": _slice,
+    "__setitem__": _paste,
 }
 _IN_PLACE = {
     **{f"{name}_": name for name in ("mul", "div", "add", "sub", "masked_fill")},

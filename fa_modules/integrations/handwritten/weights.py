@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from fa_modules.integrations.handwritten.products import Product, arranged
 from fa_modules.integrations.handwritten.steps import Step
@@ -34,13 +35,18 @@ class Weights:
         self.terms: list[Term] = []
         self.factors: list[Tensor] | None = None  # of the weights; None until the softmax
         self.key_dim: int | None = None  # known from the softmax, or from the subtraction of its maximum
+        self.slice_bias: Tensor | None = None  # while the steps act on a slice of the scores: what they have added
         if product.addend is not None and product.beta != 0:
             self.terms.append(Term(self._aligned(product.addend), product.beta, False, product.dtype))
 
     def take(self, step: Step) -> str | None:
         """Follow one step, or say why not."""
         self.dtype = step.dtype
-        if self.factors is not None and step.operand is not None:
+        if step.kind == "slice":
+            self.slice_bias = self.left.new_zeros([1] * len(step.shape))
+        elif self.slice_bias is not None:
+            self.slice_bias = self._take_within_slice(step, self.slice_bias)
+        elif self.factors is not None and step.operand is not None:
             factor = ~step.operand if step.kind == "fill" else 1 / step.operand if step.value == -1 else step.operand
             self.factors.append(self._aligned(factor))
         elif step.kind == "scale" and step.operand is None:
@@ -64,6 +70,20 @@ class Weights:
         elif step.kind == "reshape" and (obstacle := self._reshape(step.shape)):
             return obstacle
         self.shape = step.shape
+        return None
+
+    def _take_within_slice(self, step: Step, bias: Tensor) -> Tensor | None:
+        """The slice's bias after the step. When the slice is put back, that becomes a term with zeros around it."""
+        if step.kind == "add":
+            return as_dtype(bias + step.value * self._aligned(step.operand), step.dtype)
+        if step.kind == "reshape":
+            return bias.expand(self.shape).reshape(step.shape)
+        if step.kind != "paste":
+            return bias
+        margins = [(start, size - stop) for (start, stop), size in zip(step.value, step.shape, strict=True)]
+        bias = bias.expand([size if any(margin) else -1 for size, margin in zip(self.shape, margins, strict=True)])
+        padded = F.pad(bias, [side for margin in reversed(margins) for side in margin])
+        self.terms.append(Term(padded, 1, False, step.dtype))
         return None
 
     def _aligned(self, x: Tensor) -> Tensor:
