@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from fa_modules.core.subclasses import unknown_subclass
 from fa_modules.core.torch_internals import (
     LACKED_BY_HANDWRITTEN,
     builtin_sdpa,
@@ -32,7 +34,8 @@ from fa_modules.integrations.survey import names_used
 from fa_modules.integrations.takeover import why_taken_over
 from fa_modules.integrations.versions import why_too_old
 
-FUSED_ATTENTION = {"scaled_dot_product_attention", "dispatch_attention_fn"}  # PyTorch's, and diffusers' way to it
+# PyTorch's, and the ways to it through PyTorch's projections and through diffusers.
+FUSED_ATTENTION = {"scaled_dot_product_attention", "multi_head_attention_forward", "dispatch_attention_fn"}
 PRODUCT_NAMES = {"matmul", "mm", "bmm", "baddbmm", "einsum"}
 SOFTMAX_NAMES = {"softmax", "Softmax"}
 MAP_REQUESTS = ("output_attentions", "need_weights", "return_attention", "return_attn")
@@ -42,7 +45,8 @@ _PRODUCTS = {torch.einsum, torch.linalg.matmul, Tensor.__matmul__} | {
 }
 _SOFTMAXES = {torch.softmax, Tensor.softmax, F.softmax, torch.special.softmax}
 _CONSTANTS = {torch.tensor, torch.scalar_tensor}
-_INTERCEPTED = {builtin_sdpa, *_CONSTANTS, *_PRODUCTS, *_SOFTMAXES}
+_MULTI_HEAD = F.multi_head_attention_forward
+_INTERCEPTED = {builtin_sdpa, _MULTI_HEAD, *_CONSTANTS, *_PRODUCTS, *_SOFTMAXES}
 _UNFLATTEN = Tensor.unflatten
 
 
@@ -86,6 +90,8 @@ class Redirect(TorchFunctionMode):
     def _trace(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is builtin_sdpa:
             return self._fused_attention(args, kwargs)
+        if func is _MULTI_HEAD:
+            self.report("the compiler hides the attention within F.multi_head_attention_forward")
         if func is _UNFLATTEN:  # inside a mode, the compiler can't trace this method
             func = torch.unflatten
         # Between two graphs nothing would drop the scores, and some compilers make calls of their own under this mode.
@@ -115,12 +121,14 @@ class Redirect(TorchFunctionMode):
         if is_our_call(frames):
             return func(*args, **kwargs)
         if deferred := deferred_in(args, kwargs):
-            if func is not builtin_sdpa and any(x.chain.has_softmax for x in deferred):
+            if func in _PRODUCTS and any(x.chain.has_softmax for x in deferred):
                 return func(*args, **kwargs)  # the second product, which the weights see to
             args, kwargs = with_values(args, kwargs, name_of(func))
         if not follow_recomputation(frames, self._twin):
             self.report("its attention lies in a checkpoint that would recompute it without us")
             return func(*args, **kwargs)
+        if func is _MULTI_HEAD:
+            return self._multi_head_attention(args, kwargs)
         return self._fused_attention(args, kwargs) if func is builtin_sdpa else self._product(func, args, kwargs)
 
     def _report_missed_scores(self, scores: Tensor) -> None:
@@ -171,6 +179,21 @@ class Redirect(TorchFunctionMode):
             self.report("its attention takes nested tensors")
             return builtin_sdpa(*args, **kwargs)
         return self.attend(*args, **kwargs)
+
+    def _multi_head_attention(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A mode sees this function as a single call, so a copy of it runs, whose fused attention is ours."""
+        if kwargs["need_weights"]:
+            self.report("it passes need_weights=True to F.multi_head_attention_forward")
+        elif unknown_subclass(args):
+            self.report("it passes a tensor subclass to F.multi_head_attention_forward")
+        else:
+            changes = {"has_torch_function": lambda _: False, "scaled_dot_product_attention": self.attend}
+            copy = FunctionType(
+                _MULTI_HEAD.__code__, _MULTI_HEAD.__globals__ | changes, closure=_MULTI_HEAD.__closure__
+            )
+            copy.__defaults__ = _MULTI_HEAD.__defaults__
+            return copy(*args, **kwargs)
+        return _MULTI_HEAD(*args, **kwargs)
 
     def attend(
         self,

@@ -169,8 +169,6 @@ def _why_left_alone(module: nn.Module) -> str | None:
     names = names_used(module, "forward")
     if "fa_modules" in names or not names:
         return None
-    if "multi_head_attention_forward" in names:
-        return "it calls F.multi_head_attention_forward"
     if re.search("Attention|Attn(?!Up|Down)", type(module).__name__):
         return _why_other_kernels(module) or "no softmax attention was found in its code"
     return _why_other_kernels(module) if any(name.startswith("flash_attn_") for name in names) else None

@@ -165,13 +165,31 @@ def test_a_stock_encoder_layer_does_not_skip_a_swapped_attention_in_silence(devi
         layer(torch.randn(2, 5, 32, device=device))
 
 
-def test_the_functional_form_is_reported():
-    class Pool(nn.Module):
-        def forward(self, *arguments):
-            return nn.functional.multi_head_attention_forward(*arguments)
+class Pool(nn.Module):
+    """Calls the functional form, as CLIP's attention pooling and fairseq's layers do."""
 
-    with pytest.warns(UserWarning, match="left 1 of 1"):
-        assert swap_attention(Pool()).skipped[0].kind == "Pool"
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x, asks_for_map=False):
+        weights = self.qkv.weight, self.qkv.bias, None, None, False, 0.0, self.out.weight, self.out.bias
+        masks = {"key_padding_mask": ~padding_mask(x.device), "need_weights": asks_for_map}
+        return nn.functional.multi_head_attention_forward(x[:1], x, x, WIDTH, 2, *weights, **masks)[0]
+
+
+def test_the_functional_form_reaches_the_kernels(device, kernel_calls):
+    x = torch.randn(5, 2, WIDTH).to(device)
+    check_swap(Pool().to(device), lambda model: model(x), "flash")
+    assert (kernel_calls.forward, kernel_calls.backward) == (1, 1)
+
+
+def test_the_functional_form_is_reported_where_it_runs_as_stock(device):
+    x = torch.randn(5, 2, WIDTH).to(device)
+    with pytest.warns(UserWarning, match="need_weights=True"):
+        check_swap(Pool().to(device), lambda model: model(x, True))
+    with pytest.warns(UserWarning, match="the compiler hides"):
+        check_swap(Pool().to(device), lambda model: model(x), prepare=lambda model: model.compile(backend="eager"))
 
 
 def test_one_tensor_as_keys_and_values(device):
