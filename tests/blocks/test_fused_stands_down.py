@@ -1,11 +1,15 @@
 """The fused kernels read weights and call no layer, so they must leave alone whatever would notice."""
 
+import copy
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 import fa_modules
 from tests.blocks.cases import autocast, randomized
@@ -93,6 +97,25 @@ def test_global_hooks_modes_and_patches_see_every_layer(block, x, fused_stages, 
     monkeypatch.setattr(nn.Linear, "forward", lambda *args: seen.append("patch") or forward(*args))
     autocast(block)(x)
     assert seen == ["mode"] * 6 + ["hook"] * 6 + ["patch"] * 6 and not fused_stages.forward
+
+
+def test_a_checkpoint_recomputes_each_call_on_the_path_that_it_took(block, x, fused_stages):
+    other = copy.deepcopy(block)
+
+    def gradient(run):
+        with block.linear.register_forward_hook(lambda *_: None):  # gone before the backward
+            out = run(autocast(lambda x: block(other(x))), x.requires_grad_())
+        return torch.autograd.grad(out.sum(), x)[0]
+
+    assert torch.equal(gradient(partial(checkpoint, use_reentrant=False)), gradient(lambda call, x: call(x)))
+    assert fused_stages.forward == ["projection", "gate"] * 3
+
+
+def test_a_checkpointed_model_can_be_audited(device):
+    torch.manual_seed(0)
+    block = fa_modules.SelfAttention(16, 1, qk_norm="rms_norm", backend="flash").to(device)
+    x = torch.randn(3, 16, device=device, requires_grad=True)
+    assert fa_modules.audit(block, lambda: checkpoint(block, x, use_reentrant=True).square().sum()).ok
 
 
 @pytest.mark.parametrize("target", ["linear", *(f"linear_{letter}" for letter in "qkvgo")])

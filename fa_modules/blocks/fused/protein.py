@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fa_modules.blocks.fused.autograd import FusedStage
 from fa_modules.blocks.fused.conditions import HALF, are_readable, kernels_may_run, only_computes
+from fa_modules.blocks.fused.recomputation import stands_down_again
 from fa_modules.blocks.gated import shared_bias, without_poison
 from fa_modules.core.stages import CHANNEL_STEP, MOST_BIAS_HEADS, MOST_CHANNELS, MOST_TOKENS, Gate, Projection
 from fa_modules.core.torch_internals import autocast_dtype, is_plain
@@ -17,6 +18,7 @@ from fa_modules.functional import attention
 _NO_LAYER = (None, None)
 
 
+@stands_down_again
 def pair_bias(
     norm: Any, layer: Any, z: Tensor, mask: Tensor | None, options: dict[str, Any], transposed: bool
 ) -> Tensor | None:
@@ -31,6 +33,7 @@ def pair_bias(
     return _project(settings, z, *parameters[:2], *_NO_LAYER * 4, *parameters[2:], mask)[0]
 
 
+@stands_down_again
 def attend(
     norm: Any,
     layers: Any,

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fa_modules.blocks.fused.autograd import FusedStage
 from fa_modules.blocks.fused.conditions import HALF, are_readable, kernels_may_run, only_computes
+from fa_modules.blocks.fused.recomputation import stands_down_again
 from fa_modules.blocks.rotary import rotate
 from fa_modules.core.stages import MOST_TOKENS, WIDEST_HEAD, QueryKey
 from fa_modules.core.torch_internals import is_plain
@@ -16,6 +17,7 @@ from fa_modules.core.torch_internals import is_plain
 _FLOATS = (*HALF, torch.float32)
 
 
+@stands_down_again
 def normalize_and_rotate(
     q: Tensor, k: Tensor, norms: Sequence[Any], rotary_base: float, positions: Tensor | None, options: dict[str, Any]
 ) -> Sequence[Tensor] | None:
