@@ -147,6 +147,7 @@ def test_checkpointing_repeats_every_bit(device, fused_stages):
 
 def test_second_derivatives_with_shared_weights(device, fused_stages):
     block, inputs, mask = random_case("tri_end", device, (2, 2))
+    mask = mask.float().requires_grad_()  # as a sampled one may; it gets no gradient
 
     def penalty(call):
         def gradient(x):

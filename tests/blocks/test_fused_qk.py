@@ -67,11 +67,24 @@ def test_second_derivatives(qk_norm, device, fused_stages):
 @pytest.mark.parametrize("qk_norm", [None, "rms_norm"])
 def test_compiled_code_runs_the_same_kernels(qk_norm, device, fused_stages):
     block = self_attention(device, qk_norm=qk_norm, rotary=True, precision="fp32")
-    x = torch.randn(3, 16, device=device)
+    block.norm_k, x = block.norm_q, torch.randn(3, 16, device=device)  # tied weights come to the stage twice
     torch.compiler.reset()
     compiled = torch.compile(block, fullgraph=True, backend="aot_eager", dynamic=True)
     assert_close(results(block, [x], call=compiled), exact_results(block, [x]), 1e-5)
     assert fused_stages.forward == fused_stages.backward == ["qk"]
+
+
+def test_positions_may_advance_in_place_before_the_backward(device, fused_stages):
+    block, x = self_attention(device, rotary=True, precision="fp32"), torch.randn(3, 16, device=device)
+    positions = torch.arange(3, device=device)
+
+    def call(x):
+        out = block(x, positions=positions)
+        positions.add_(3)
+        return out
+
+    assert_close(results(block, [x], call=call), exact_results(block, [x]), 1e-5)
+    assert fused_stages.backward == ["qk"]
 
 
 def test_vmap_over_a_backward(device, fused_stages):

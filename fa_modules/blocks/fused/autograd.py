@@ -48,8 +48,11 @@ class FusedStage:
         self.backward_operator = self._define("backward", settings_type, self._empty_gradients)
 
     def __call__(self, settings: Any, *operands: Tensor | None) -> Sequence[Tensor]:
+        if operands[-1] is not None and operands[-1].requires_grad:
+            operands = (*operands[:-1], operands[-1].detach())
         if is_compiling():
-            return _InGraph.apply(self, settings, *operands)
+            # Views, since the compiler refuses a tensor that comes twice, as a tied weight does.
+            return _InGraph.apply(self, settings, *[x if x is None else x.view_as(x) for x in operands])
         return _apply_eagerly(self, settings, *(x if x is None else in_memory(x) for x in operands))
 
     def _define(self, direction: str, settings_type: Any, fake: Callable[..., list[Tensor]]) -> Any:

@@ -32,7 +32,8 @@ def normalize_and_rotate(
             or positions.dtype == torch.bool
         ):
             return None
-        positions = positions.expand(q.shape[:-2])
+        # The backward reads a copy, since a caller may advance its positions in place before that.
+        positions = positions.expand(q.shape[:-2]).clone(memory_format=torch.contiguous_format)
     if not norms:
         return _stage(QueryKey(False, 0.0, float(rotary_base)), q, k, None, None, None, None, positions)
 
