@@ -5,14 +5,20 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from fa_modules.blocks.axial import Sweep, pair_bias
-from fa_modules.blocks.base import AttentionBlock, check_beside, check_features, check_sizes, position_mask
-from fa_modules.blocks.gated import bias_projection, normalized
+from fa_modules.blocks.base import (
+    AttentionBlock,
+    autocast_once,
+    check_beside,
+    check_features,
+    check_sizes,
+    position_mask,
+)
+from fa_modules.blocks.gated import bias_projection, normalized, without_poison
 from fa_modules.core.checks import check_tensor
 from fa_modules.functional import attention
 from fa_modules.padding import Padding
 
 OUTPUT_GATE_BIAS = -2.0
-_UNCHANGED = nn.Identity()
 
 
 class AttentionPairBias(AttentionBlock):
@@ -97,7 +103,8 @@ class AttentionPairBias(AttentionBlock):
         if s is not None and self.c_s is not None:
             check_features("s", s, ["tokens"], self.c_s)
             s = _beside("s", s, a, [tokens, self.c_s])
-            s = normalized(_UNCHANGED, s, _in_any_sharer(mask, s))  # the output gate reads it without a norm
+            # The output gate reads it without a norm, so padding must be harmless even after autocast's cast.
+            s = without_poison(autocast_once(s), _in_any_sharer(mask, s))
             condition = self.layer_norm_s(s)
             x = self.linear_scale(condition).sigmoid() * x + self.linear_shift(condition)
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from fa_modules import AttentionPairBias, Padding
 from fa_modules.functional import observers
-from tests.blocks.cases import assert_close, results
+from tests.blocks.cases import assert_close, autocast, results
 
 SAMPLES, TOKENS, C_A, C_Z, C_S, HEADS = 2, 7, 12, 6, 10, 2
 
@@ -73,6 +73,13 @@ def test_nan_in_padding_reaches_nothing(device):
     spoilt[1] = spoilt[1].masked_fill(~keep[..., None], torch.nan)
     actual, expected = (results(block, x, keep, partial(ours, block), mask=mask) for x in (spoilt, inputs))
     assert_close(actual, expected, 1e-5)
+
+
+def test_padding_that_overflows_fp16_reaches_nothing(device):
+    block, (a, z, s), mask = build(device, C_S, backend="reference")
+    keep, call = mask.bool()[:, None], autocast(partial(ours, block))
+    actual, expected = (results(block, [a, z, s.where(keep, fill)], keep, call, mask=mask) for fill in (1e6, 0))
+    torch.testing.assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("c_s", [None, C_S])
