@@ -76,10 +76,7 @@ class SparseMask:
             raise TypeError(f"mask_mod must be a function of (b, h, q_idx, kv_idx), got {type(mask_mod).__name__}")
         shape = (1 if batch is None else batch, 1 if heads is None else heads, q_len, k_len)
         for name, size in zip(("batch", "heads", "q_len", "k_len"), shape, strict=True):
-            if not isinstance(size, Integral) or isinstance(size, bool):
-                raise TypeError(f"{name} must be an integer, got {size!r}")
-            if size < 0:
-                raise ValueError(f"{name} must be at least 0, got {size}")
+            _check_size(name, size)
         target = torch.empty(0, device=device).device
 
         def read(planes: slice, queries: slice, keys: slice) -> Tensor:
@@ -94,8 +91,14 @@ class SparseMask:
         return cls(_encoded(read, shape, target), int(q_len), int(k_len))
 
     @classmethod
-    def from_block_mask(cls, block_mask: "BlockMask") -> "SparseMask":
-        """From FlexAttention's `BlockMask`, of any block size: its full blocks, and `mask_mod` in the partial ones."""
+    def from_block_mask(
+        cls, block_mask: "BlockMask", *, batch: int | None = None, heads: int | None = None
+    ) -> "SparseMask":
+        """From FlexAttention's `BlockMask`, of any block size: its full blocks, and `mask_mod` in the partial ones.
+
+        Where all samples or heads share the lists, `mask_mod` is asked about index 0 alone. If it tells them apart
+        all the same, pass the call's `batch` or `heads`, which a `BlockMask` does not know.
+        """
         from torch.nn.attention.flex_attention import BlockMask
 
         if not isinstance(block_mask, BlockMask):
@@ -106,7 +109,14 @@ class SparseMask:
         full = torch.zeros_like(partial)
         if block_mask.full_kv_num_blocks is not None and block_mask.full_kv_indices is not None:
             full = _listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices, key_blocks)
-        partial, full = torch.broadcast_tensors(partial, full)
+        planes = list(torch.broadcast_shapes(partial.shape, full.shape)[:2])
+        for dim, (name, size) in enumerate((("batch", batch), ("heads", heads))):
+            if size is not None:
+                _check_size(name, size)
+                if planes[dim] not in (1, size):
+                    raise ValueError(f"{name} must be the BlockMask's, {planes[dim]}, got {size}")
+                planes[dim] = size
+        partial, full = partial.expand(*planes, -1, -1), full.expand(*planes, -1, -1)
 
         def sees(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             block = sample, head, query // q_block, key // k_block
@@ -168,6 +178,13 @@ def _encoded(read: ReadPiece, shape: tuple[int, ...], device: torch.device) -> T
     with torch.inference_mode(False):  # a mask that a validation step builds and keeps must serve training too
         words = encode(read, math.prod(leading), q_len, k_len, device)
     return words.view(*leading, 1, words.shape[-1])
+
+
+def _check_size(name: str, size: int) -> None:
+    if not isinstance(size, Integral) or isinstance(size, bool):
+        raise TypeError(f"{name} must be an integer, got {size!r}")
+    if size < 0:
+        raise ValueError(f"{name} must be at least 0, got {size}")
 
 
 def _checked(answer: Any, device: torch.device) -> Tensor:

@@ -110,6 +110,17 @@ def test_a_block_mask_hides_what_it_does_not_list(device):
     assert SparseMask.from_block_mask(block_mask).to_dense()[0, 0].int().tolist() == expected
 
 
+def test_samples_and_heads_that_share_a_block_masks_lists_may_differ(device):
+    def rule(b, h, q, k):
+        return k <= q + b - 2 * h
+
+    shared = create_block_mask(rule, None, None, 7, 9, device)
+    mask = SparseMask.from_block_mask(shared, batch=2, heads=3)
+    assert torch.equal(mask.to_dense(), create_mask(rule, 2, 3, 7, 9, device))
+    with pytest.raises(ValueError, match="heads must be the BlockMask's, 2, got 3"):
+        SparseMask.from_block_mask(create_block_mask(rule, None, 2, 7, 9, device), heads=3)
+
+
 def test_it_can_be_stored_copied_and_moved(device):
     _, dense, mask = small_problem(device)
     torch.save(mask, file := io.BytesIO())
