@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from fa_modules.core.subclasses import has_dtensor
+
 
 def rotate(q: Tensor, k: Tensor, positions: Tensor | None, base: float) -> tuple[Tensor, Tensor]:
     """Turns channels `i` and `i + head_dim / 2` of every head by the angle `position / base ** (2 * i / head_dim)`.
@@ -15,6 +17,10 @@ def rotate(q: Tensor, k: Tensor, positions: Tensor | None, base: float) -> tuple
     dtype = torch.promote_types(q.dtype, torch.float32)
     pairs = q.shape[-1] // 2
     frequencies = base ** (torch.arange(pairs, device=q.device, dtype=dtype) / -pairs)
+    if has_dtensor([q]):
+        from fa_modules.functional.sharded import on_mesh_of
+
+        positions, frequencies = on_mesh_of(q, positions), on_mesh_of(q, frequencies)
     angles = positions.to(dtype)[..., None, None] * frequencies
     cos, sin = angles.cos(), angles.sin()
 

@@ -44,9 +44,17 @@ def run_on_shards(run: Callable[[Inputs, Request], Result], inputs: Inputs, requ
     asked = [_cut_of(q, dim) if _is_whole_or_cut(q, dim) else cut for dim, cut in enumerate(cuts)]
     out = _assembled(out, [*q.shape[:-1], v.shape[-1]], mesh, cuts, asked, {})
     if lse is not None:
+        # Some routes give v a zero gradient from the log-sum-exp, and a rank without heads would give it none. All
+        # ranks must make the same collectives in the backward pass, so an empty sum connects the two on each.
+        lse = lse + local.v[..., :0].sum()
         lse_shape = [*q.shape[:LENGTH], q.shape[HEADS], q.shape[LENGTH]]
         lse = _assembled(lse, lse_shape, mesh, cuts, asked, {LENGTH: -1})
     return out, lse
+
+
+def on_mesh_of(owner: Any, x: Tensor) -> DTensor:
+    """`x` as an operand beside the DTensor `owner`. A plain tensor counts as replicated."""
+    return _as_dtensor(x, owner.device_mesh)
 
 
 def _shared_mesh(inputs: Inputs) -> DeviceMesh:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -112,6 +112,15 @@ def any_number_of_heads(mesh):
             compare(mesh, qkv, [[cut]] * 3, causal="top_left")
 
 
+def a_rank_without_heads_joins_the_backward_of_the_log_sum_exp(mesh):
+    qkv = make_qkv(mesh.device_type, (1,), heads=1)
+    parts = [spread(x, mesh, [LENGTH]) for x in qkv]
+    whole(fa_modules.attention(*parts, return_lse=True, **KERNELS)[1]).sum().backward()
+    exact = torch.autograd.grad(exact_attention(*qkv, return_lse=True)[1].sum(), qkv[:2])
+    assert_close([whole(x.grad) for x in parts[:2]], exact)
+    assert not whole(parts[2].grad).any()
+
+
 def unlike_placements(mesh):
     qkv = make_qkv(mesh.device_type, heads=6)
     compare(mesh, qkv, [[LENGTH], None, [Replicate()]])
@@ -194,8 +203,10 @@ def a_swapped_tensor_parallel_layer(mesh):
 
 
 def our_block_in_tensor_parallel(mesh):
-    block = fa_modules.SelfAttention(32, 2, precision="fp32").to(mesh.device_type)
+    block = fa_modules.SelfAttention(32, 2, rotary=True, qk_norm="rms_norm", precision="fp32").to(mesh.device_type)
     x = trainable(mesh.device_type, 2, 7, 32)
     exact = layer_results(copy.deepcopy(block).double(), x.double())
+    for norm in (block.norm_q, block.norm_k):
+        distribute_module(norm, mesh)
     styles = dict.fromkeys(["to_q", "to_k", "to_v"], ColwiseParallel(use_local_output=False))
     assert_close(layer_results(parallelize_module(block, mesh, styles | {"to_out.0": RowwiseParallel()}), x), exact)

@@ -21,6 +21,7 @@ CASES = {
         cases.our_block_in_tensor_parallel,
         cases.batch_and_heads_need_no_communication,
         *ON_ANY_LINE,
+        cases.a_rank_without_heads_joins_the_backward_of_the_log_sum_exp,
         cases.replicas_agree_under_dropout_whatever_their_seeds,
         cases.compiled,
     ],
