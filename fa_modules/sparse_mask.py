@@ -1,6 +1,7 @@
 """Masks whose hidden blocks the kernels never visit."""
 
 import math
+import warnings
 from collections.abc import Callable
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -116,6 +117,12 @@ class SparseMask:
                 if planes[dim] not in (1, size):
                     raise ValueError(f"{name} must be the BlockMask's, {planes[dim]}, got {size}")
                 planes[dim] = size
+            elif planes[dim] == 1 and q_len and k_len and _reads_argument(block_mask.mask_mod, dim, partial.device):
+                warnings.warn(
+                    f"The BlockMask has one set of lists, but its mask_mod reads {'bh'[dim]}. It is asked about "
+                    f"index 0 alone: pass {name}= with the size that the attention call will have, even if that is 1.",
+                    stacklevel=2,
+                )
         partial, full = partial.expand(*planes, -1, -1), full.expand(*planes, -1, -1)
 
         def sees(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -178,6 +185,22 @@ def _encoded(read: ReadPiece, shape: tuple[int, ...], device: torch.device) -> T
     with torch.inference_mode(False):  # a mask that a validation step builds and keeps must serve training too
         words = encode(read, math.prod(leading), q_len, k_len, device)
     return words.view(*leading, 1, words.shape[-1])
+
+
+def _reads_argument(mask_mod: MaskFunction, position: int, device: torch.device) -> bool:
+    """Under `vmap` over that argument alone, the answer has a batch dimension only if it was computed from it."""
+    from torch.nn.attention.flex_attention import create_mask
+
+    zero = torch.zeros((), dtype=torch.int64, device=device)
+
+    def answer(index: Tensor) -> Tensor:
+        return mask_mod(*[index if place == position else zero for place in range(4)])
+
+    try:  # within `create_mask`, a function may index tensors by its arguments
+        create_mask(lambda b, h, q, k: torch.vmap(answer, out_dims=None)(zero[None]), 1, 1, 1, 1, device)
+    except ValueError:
+        return True
+    return False
 
 
 def _check_size(name: str, size: int) -> None:

@@ -118,7 +118,17 @@ def test_samples_and_heads_that_share_a_block_masks_lists_may_differ(device):
     mask = SparseMask.from_block_mask(shared, batch=2, heads=3)
     assert torch.equal(mask.to_dense(), create_mask(rule, 2, 3, 7, 9, device))
     with pytest.raises(ValueError, match="heads must be the BlockMask's, 2, got 3"):
-        SparseMask.from_block_mask(create_block_mask(rule, None, 2, 7, 9, device), heads=3)
+        SparseMask.from_block_mask(create_block_mask(rule, None, 2, 7, 9, device), batch=1, heads=3)
+
+
+@pytest.mark.filterwarnings("error:The BlockMask")
+def test_shared_lists_with_a_rule_that_tells_samples_apart_give_a_warning(device):
+    lengths = torch.tensor([3, 7], device=device)
+    padded = create_block_mask(lambda b, h, q, k: k < lengths[b], None, None, 7, 9, device)
+    with pytest.warns(UserWarning, match="reads b.*pass batch="):
+        SparseMask.from_block_mask(padded)
+    assert SparseMask.from_block_mask(padded, batch=2).to_dense().sum((1, 2, 3)).tolist() == [21, 49]
+    SparseMask.from_block_mask(create_block_mask(lambda b, h, q, k: k < lengths[q % 2], None, None, 7, 9, device))
 
 
 def test_it_can_be_stored_copied_and_moved(device):
