@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fa_modules import reference
 from fa_modules.backends.derivatives import Block, BlockFunction, Blockwise, Tensors, TensorSpec
+from fa_modules.backends.shortcuts import reference_attention
 from fa_modules.core.problem import Inputs, Options
 
 ROW_DIMS = {"q": -3, "bias": -2, "mask": -2, "query_mask": -1}
@@ -55,7 +56,7 @@ class ChunkedAttention(Blockwise):
         keep = self.dropout_keep(inputs, block) if self.options.dropout_p > 0 else None
 
         def attend(parts: Tensors) -> list[Tensor]:
-            results = reference.attention(Inputs(*parts), self.options, rows, keep)
+            results = reference_attention(Inputs(*parts), self.options, rows, keep)
             return [x for x in results if x is not None]
 
         return attend

@@ -10,6 +10,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from fa_modules.blocks.base import autocast_once, cleared
+from fa_modules.core.torch_internals import is_free_to_read
 from fa_modules.functional import attention
 
 LARGEST_NORM = 1e15  # a layer norm can still square this in fp32
@@ -60,7 +61,9 @@ def without_poison(x: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         return x
     harmless = torch.linalg.vector_norm(x.detach(), dim=-1).float() < LARGEST_NORM
-    return cleared(x, mask.bool() | harmless)
+    keep = mask.bool() | harmless
+    is_all_kept = keep.shape == harmless.shape and is_free_to_read(keep) and keep.all()
+    return x if is_all_kept else cleared(x, keep)
 
 
 def shared_bias(pair_bias: Tensor) -> Tensor:

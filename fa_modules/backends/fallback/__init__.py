@@ -6,11 +6,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fa_modules import reference
 from fa_modules.backends.chunked import ChunkedAttention, block_scores, count_scores, draw_seed
 from fa_modules.backends.derivatives import apply
 from fa_modules.backends.fallback import fused
 from fa_modules.backends.fallback.operators import chunked_operator
+from fa_modules.backends.shortcuts import reference_attention
 from fa_modules.core.problem import Inputs, Options
 from fa_modules.core.schema import flatten
 from fa_modules.core.torch_internals import is_compiling, is_free_to_read, is_transformed
@@ -26,7 +26,7 @@ def attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
         if out is not None:
             return out, None
     if _fits(inputs):
-        return reference.attention(inputs, options)
+        return reference_attention(inputs, options)
     if options.dropout_p > 0:
         inputs = inputs._replace(seed=draw_seed(inputs.q.device))
     if is_compiling():

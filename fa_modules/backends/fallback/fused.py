@@ -9,6 +9,7 @@ from torch import Tensor
 from fa_modules import reference
 from fa_modules.backends.chunked import ChunkedAttention
 from fa_modules.backends.derivatives import pull_back
+from fa_modules.backends.shortcuts import cleared, is_within
 from fa_modules.core.problem import UNBOUNDED, Inputs, Options, implements
 from fa_modules.core.torch_internals import (
     cpu_flash_attention,
@@ -27,7 +28,6 @@ ACCEPTS = frozenset(
 )
 MAX_MERGED_MASK = 2**24  # entries; masks are merged into one only while that is small, or no larger than one of them
 MAX_LSE = 1024.0  # PyTorch's backward rebuilds the weights from this fp32 number, which blurs them as it grows
-HARMLESS = 1e9  # no product with a query or an incoming gradient overflows
 MAX_CUDA_GRID = 65535
 CPU_VECTOR_LANES = 16
 ARITHMETIC_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -68,8 +68,8 @@ def attention(inputs: Inputs, options: Options) -> Tensor | None:
         bias, has_keys = _without_extreme_rows(bias.to(reference.working_dtype(inputs)), subtract_max=may_be_large)
         out_keep = reference.all_of([out_keep, has_keys.mT])
 
-    q = _as_fused(_cleared(inputs.q, query_keep), dtype)
-    k, v = (_as_fused(_cleared(x, key_keep), dtype) for x in (inputs.k, inputs.v))
+    q = _as_fused(cleared(inputs.q, query_keep), dtype)
+    k, v = (_as_fused(cleared(x, key_keep), dtype) for x in (inputs.k, inputs.v))
     if bias is not None:
         bias = _with_one_batch_dim(bias, inputs.q.shape[:-3])
         bias = _as_dtype(bias, reference.working_dtype(inputs) if q.is_cpu else dtype)
@@ -174,19 +174,6 @@ def _without_extreme_rows(bias: Tensor, subtract_max: bool) -> tuple[Tensor, Ten
     return torch.where(has_keys, bias - row_max if subtract_max else bias, 0), has_keys.squeeze(-1)
 
 
-def _cleared(x: Tensor, keep: Tensor | None) -> Tensor:
-    """Hidden tokens of ordinary size do no harm, and on a CPU it is quicker to look than to clear them."""
-    if keep is None or (is_free_to_read(x) and _is_within(x, HARMLESS)):
-        return x
-    return reference.clear(x, keep)
-
-
-def _is_within(x: Tensor, limit: float) -> bool:
-    """False for NaN. Two reductions take less time than `abs` and one."""
-    values = x.detach() if x.requires_grad else x
-    return values.amax().item() <= limit and values.amin().item() >= -limit
-
-
 def _as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`Tensor.to` is slow even when it has nothing to do."""
     return x if x.dtype == dtype else x.to(dtype)
@@ -228,7 +215,7 @@ def _call_on_cpu(
         return out
     if bias is None and k.shape[2] < CPU_VECTOR_LANES and not lse.all():
         return None
-    return None if out.requires_grad and not _is_within(lse, MAX_LSE) else out
+    return None if out.requires_grad and not is_within(lse, MAX_LSE) else out
 
 
 def _call_on_gpu(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, is_causal: bool, options: Options) -> Tensor:

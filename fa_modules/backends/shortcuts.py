@@ -1,0 +1,47 @@
+"""On a CPU it is quicker to look at values than to select among them, so harmless padding needs no clearing."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fa_modules import reference
+from fa_modules.core.problem import Inputs, Options
+from fa_modules.core.torch_internals import is_free_to_read, is_transformed
+
+HARMLESS = 1e9  # no product with a query or an incoming gradient overflows
+
+
+def reference_attention(
+    inputs: Inputs, options: Options, rows: reference.Rows | None = None, dropout_keep: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """`reference.attention`, with the key mask added to the bias where that gives the same result."""
+    if inputs.key_mask is None or options.return_lse or not _padding_is_harmless(inputs):
+        return reference.attention(inputs, options, rows, dropout_keep)
+    keep = inputs.key_mask.bool()
+    has_keys = keep.any(-1, keepdim=True)
+    # A sample without keys attends to all of them, and is zeroed afterwards.
+    bias = torch.where(keep | ~has_keys, 0.0, -math.inf)[..., None, None, :]
+    bias = bias if inputs.bias is None else bias + inputs.bias
+    out, _ = reference.attention(inputs._replace(key_mask=None, bias=bias), options, rows, dropout_keep)
+    return out if has_keys.all() else out * has_keys[..., None, None], None
+
+
+def cleared(x: Tensor, keep: Tensor | None) -> Tensor:
+    """Hidden tokens of ordinary size may stay, since they get a weight of zero."""
+    return x if keep is None or _is_harmless(x) else reference.clear(x, keep)
+
+
+def is_within(x: Tensor, limit: float) -> bool:
+    """False for NaN. Two reductions take less time than `abs` and one."""
+    values = x.detach() if x.requires_grad else x
+    return values.amax().item() <= limit and values.amin().item() >= -limit
+
+
+def _is_harmless(x: Tensor) -> bool:
+    return is_free_to_read(x) and x.numel() > 0 and is_within(x, HARMLESS)
+
+
+def _padding_is_harmless(inputs: Inputs) -> bool:
+    operands = (inputs.key_mask, inputs.q, inputs.k, inputs.v, inputs.bias)
+    return not is_transformed() and all(x is None or _is_harmless(x) for x in operands)
