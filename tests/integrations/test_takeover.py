@@ -13,6 +13,9 @@ pytest.importorskip("diffusers")
 pytest.importorskip("transformers")
 
 from diffusers.models import attention_processor as processors
+from transformers.integrations import flash_attention
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama import modeling_llama
 
 import fa_modules
 from fa_modules import swap_attention
@@ -107,6 +110,54 @@ def test_a_patch_of_pytorchs_multi_head_function_runs(device, monkeypatch):
     monkeypatch.setattr(F, "multi_head_attention_forward", lambda *a, **k: (2 * function(*a, **k)[0], None))
     with pytest.warns(UserWarning, match="multi_head_attention_forward has been replaced"):
         check_swap(*encoder_layer(device))
+
+
+def with_doubled_output(function):
+    return functools.wraps(function)(lambda *args, **kwargs: (2 * function(*args, **kwargs)[0], None))
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_a_patch_of_transformers_runs(implementation, device, monkeypatch):
+    def patch(model):
+        eager, sdpa = modeling_llama.eager_attention_forward, ALL_ATTENTION_FUNCTIONS["sdpa"]
+        monkeypatch.setattr(modeling_llama, "eager_attention_forward", with_doubled_output(eager))
+        monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._local_mapping, "sdpa", with_doubled_output(sdpa))
+
+    with pytest.warns(UserWarning, match="from outside transformers"):
+        check_swap(*transformers_models.build("llama", device, implementation=implementation), prepare=patch)
+
+
+def test_an_edited_eager_function_is_watched(device, monkeypatch, calls):
+    def edited(module, q, k, v, mask, scaling, **others):
+        weights = torch.softmax(q @ k.transpose(2, 3) * (3 * scaling) + mask, -1)
+        return (weights @ v).transpose(1, 2), None
+
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", edited)
+    check_swap(*transformers_models.build("llama", device, num_key_value_heads=2))
+    assert len(calls) == 1
+
+
+def test_a_wrapper_of_every_registered_function_runs_once(device, monkeypatch, calls):
+    def patch(model):
+        for name, function in dict(ALL_ATTENTION_FUNCTIONS).items():
+            monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._local_mapping, name, with_doubled_output(function))
+
+    check_swap(*llama(device), prepare=patch)
+    assert len(calls) == 1
+
+
+def test_a_patch_beneath_transformers_flash_attention_runs(device, monkeypatch):
+    def own_values(q, k, v, mask, **options):
+        # The stock function would load the kernels of this name.
+        assert options.get("attn_implementation") == "flash_attention_2"
+        return v.expand_as(q)
+
+    stock, run = llama(device)
+    stock.config._attn_implementation_internal = "flash_attention_2"
+    with pytest.warns(UserWarning, match="_flash_attention_forward is patched"):
+        check_swap(
+            stock, run, prepare=lambda _: monkeypatch.setattr(flash_attention, "_flash_attention_forward", own_values)
+        )
 
 
 def test_two_ranks_share_one_sequence(tmp_path):

@@ -9,6 +9,9 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 transformers = pytest.importorskip("transformers")
 
+from transformers.integrations.sdpa_attention import sdpa_attention_forward  # noqa: E402
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS  # noqa: E402
+
 import fa_modules.integrations.transformers  # noqa: E402, F401
 from fa_modules import restore_attention, swap_attention  # noqa: E402
 from tests.integrations.parity import HEAD_DIM, assert_same, check_swap, compile_whole, padding_mask, results  # noqa: E402
@@ -191,16 +194,27 @@ def test_an_unknown_argument_runs_stock_and_says_so(name, implementation, device
         run(model, **unknown)
 
 
-def test_an_unknown_argument_reaches_the_implementation_that_knows_it(device, monkeypatch):
-    def tempered(module, query, *args, temperature, **kwargs):
-        return transformers.AttentionInterface()["sdpa"](module, query / temperature, *args, **kwargs)
+def tempered(module, query, *args, temperature=0.1, **kwargs):
+    return sdpa_attention_forward(module, query / temperature, *args, **kwargs)
 
+
+def test_an_unknown_argument_reaches_the_implementation_that_knows_it(device, monkeypatch):
+    stock, run = build("llama", device, implementation="sdpa")
+    with pytest.warns(UserWarning, match="A swapped"):
+        check_swap(
+            stock,
+            lambda model: run(model, temperature=0.5),
+            prepare=lambda _: monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._local_mapping, "sdpa", tempered),
+        )
+
+
+def test_an_implementation_of_the_users_own_is_left_alone(device, monkeypatch):
     monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "tempered", tempered)
-    masks = transformers.AttentionMaskInterface._global_mapping
-    monkeypatch.setitem(masks, "tempered", masks["sdpa"])
-    with pytest.warns(UserWarning, match="given temperature="):
-        stock, run = build("llama", device, implementation="tempered")
-        check_swap(stock, lambda model: run(model, temperature=0.1))
+    model, run = build("llama", device, implementation="tempered")
+    expected = run(model)
+    with pytest.warns(UserWarning, match="'tempered', runs a function from outside transformers"):
+        assert not swap_attention(model).swapped
+    assert torch.equal(run(model), expected)
 
 
 def test_a_block_mask_is_not_taken_for_a_tensor(device):

@@ -23,6 +23,7 @@ from fa_modules.integrations.transformers.configs import (
 from fa_modules.integrations.transformers.forward import attention_forward
 from fa_modules.integrations.transformers.masks import make_mask
 from fa_modules.integrations.transformers.packing import PackingHook
+from fa_modules.integrations.transformers.stock import why_foreign
 
 __all__: list[str] = []
 
@@ -51,6 +52,10 @@ def choose(module: nn.Module) -> type[Swapped] | str | None:
         return None
     if getattr(module.config, "output_attentions", False):
         return "its config has output_attentions=True, which transformers allows only with eager attention"
+    implementation = module.config._attn_implementation
+    if reason := why_foreign(module, implementation):
+        # A copy of the eager function may have been edited, so it runs, and is watched like any hand-written attention.
+        return RedirectedLayer if implementation in ("eager", None) else reason
     # A sparse layer makes a mask of its chosen keys only for the implementations that it knows, so it keeps its own.
     return RedirectedLayer if "indexer" in names else InterfaceLayer
 

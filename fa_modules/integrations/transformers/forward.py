@@ -1,12 +1,10 @@
 """The function that a layer calls under `attn_implementation="fa_modules"`."""
 
-import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import output_capturing
 
 from fa_modules.functional import attention
@@ -16,8 +14,9 @@ from fa_modules.integrations.masks import mask_arguments
 from fa_modules.integrations.takeover import why_taken_over
 from fa_modules.integrations.transformers import packing
 from fa_modules.integrations.transformers.configs import NAME
-from fa_modules.integrations.transformers.masks import BandMask, is_written_for_eager, stock_mask
+from fa_modules.integrations.transformers.masks import BandMask, is_written_for_eager
 from fa_modules.integrations.transformers.packing import Texts
+from fa_modules.integrations.transformers.stock import run_stock, why_patched_since
 
 # A model hands its layers every keyword that it was called with. Any that is not listed here might change attention.
 _HONOURED = (
@@ -55,13 +54,19 @@ def attention_forward(
     if q.shape[0] != k.shape[0]:  # learned queries, which all samples share
         batch = max(q.shape[0], k.shape[0])
         q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
-    obstacle = why_taken_over() or _why_unknown(module, kwargs) or _why_unreadable(module, attention_mask, q, k, kwargs)
+    obstacle = (
+        why_taken_over()
+        or why_patched_since(module)
+        or _why_unknown(module, kwargs)
+        or _why_unreadable(module, attention_mask, q, k, kwargs)
+    )
     scores = {} if obstacle else _visible_keys(module, attention_mask, q, kwargs)
     texts = obstacle or _find_texts(module, attention_mask, q, k, kwargs)
     if isinstance(texts, str):
         is_packed = kwargs.get("cu_seq_lens_q") is not None or kwargs.get(packing.KEYWORD) is not None
         report_stock_call(module, texts + (_TEXTS_MAY_MEET if is_packed else ""), options.get("backend", "auto"))
-        return _run_stock(module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **kwargs)
+        kwargs.pop(packing.KEYWORD, None)
+        return run_stock(module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **kwargs)
 
     if (position_bias := kwargs.get("position_bias")) is not None:
         position_bias = position_bias[(None,) * (4 - position_bias.ndim)]
@@ -170,24 +175,6 @@ def _texts_from_layers_positions(mask: Any, q: Tensor, positions: Tensor) -> Tex
     if not torch.compiler.is_compiling():  # the other layers get the same mask, and need not wait for the GPU again
         mask.positions_read, mask.texts = positions, texts
     return texts
-
-
-def _run_stock(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> Any:
-    """The implementation that the layer had before the swap, or else transformers' default."""
-    is_beyond_sdpa = any(kwargs.get(name) is not None for name in ("softcap", "s_aux", "sinks"))
-    needs_eager = is_beyond_sdpa or _is_written_for_eager(module)
-    implementation = vars(module).get("_implementation_before_swap", "eager" if needs_eager else "sdpa") or "eager"
-    function = _eager_function(type(module)) if implementation == "eager" else ALL_ATTENTION_FUNCTIONS[implementation]
-    kwargs.pop(packing.KEYWORD, None)
-    return function(module, query, key, value, stock_mask(mask, implementation, query.dtype), **kwargs)
-
-
-def _eager_function(layer_class: type) -> Any:
-    """Each model's file has its own, which is registered nowhere."""
-    for owner in layer_class.__mro__:
-        if function := getattr(sys.modules[owner.__module__], "eager_attention_forward", None):
-            return function
-    raise RuntimeError(f"{layer_class.__name__} has to run its eager attention, which was not found: restore it first")
 
 
 def _model_collects_maps() -> bool:

@@ -100,8 +100,8 @@ def stock_mask(mask: Any, implementation: str, dtype: torch.dtype) -> Any:
         return None if make is None else make(**mask.recipe)
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
         return mask
-    if "flash" in implementation:
-        return mask[:, 0, -1] if mask.ndim == 4 else mask
+    if "flash" in implementation:  # it takes padding alone: the keys that no query sees
+        return mask[:, 0].any(1) if mask.ndim == 4 else mask
     if implementation != "sdpa":
         return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, torch.finfo(dtype).min)
     # Stock drops padding that hides nothing, and context parallelism accepts no mask.
