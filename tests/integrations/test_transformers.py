@@ -161,6 +161,19 @@ def test_a_model_that_works_on_its_mask_gets_the_dense_one(device):
         assert torch.equal(use(ours), use(dense))
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_change_to_the_mask_in_place_is_kept(mode, device):
+    def show_prefix(layer, args, kwargs):
+        kwargs["attention_mask"][..., :3].fill_(True)
+
+    model, run = build("llama", device, implementation="sdpa")
+    model.layers[0].register_forward_pre_hook(show_prefix, with_kwargs=True)
+    with mode():
+        expected = run(model)
+        swap_attention(model, backend="reference")
+        torch.testing.assert_close(run(model), expected, atol=1e-4, rtol=1e-4)
+
+
 def test_restore_and_a_later_change_of_implementation(device):
     model, run = build("bert", device, implementation="sdpa")
     swap_attention(model)
@@ -302,3 +315,12 @@ def test_queries_that_all_samples_share(device):
         q.double().expand(4, -1, -1, -1), kv.double(), kv.double()
     )
     assert (out - expected.transpose(1, 2)).norm() < 5e-3 * expected.norm()
+
+
+@pytest.mark.parametrize(("implementation", "says_causal"), [("eager", True), ("sdpa", True), ("sdpa", None)])
+def test_no_mask_means_what_it_did_before_the_swap(implementation, says_causal, device):
+    stock, run = build("llama", device, implementation=implementation)
+    if says_causal is None:
+        del stock.layers[0].self_attn.is_causal
+    stock.layers[0].register_forward_pre_hook(lambda _, a, k: (a, {**k, "attention_mask": None}), with_kwargs=True)
+    check_swap(stock, run)

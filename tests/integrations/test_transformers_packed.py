@@ -9,7 +9,7 @@ transformers = pytest.importorskip("transformers")
 
 import fa_modules.integrations.transformers  # noqa: E402, F401
 from fa_modules import swap_attention  # noqa: E402
-from tests.integrations.parity import TOLERANCE, assert_same, check_swap, compile_whole, results  # noqa: E402
+from tests.integrations.parity import HEAD_DIM, TOLERANCE, assert_same, check_swap, compile_whole, results  # noqa: E402
 from tests.integrations.transformers_models import CONFIGS, build  # noqa: E402
 
 DECODERS, ENCODERS = ["llama", "mistral", "gpt2", "gemma2", "gpt_oss"], ["bert", "roberta", "modernbert", "esm"]
@@ -119,6 +119,41 @@ def test_an_image_encoder_ignores_the_offsets_of_the_texts(device, calls):
     actual = model(**collate("llava", device, True), pixel_values=pixels)[0]
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
     assert [call.inputs.cu_seqlens_q is not None for call in calls] == [False, True]
+
+
+@pytest.mark.parametrize("offsets", [False, True])
+def test_an_image_as_long_as_the_packed_row_is_not_cut_into_texts(offsets, device):
+    vision = {**CONFIGS["bert"], "model_type": "clip_vision_model", "image_size": 2, "patch_size": 1}
+    text = {**CONFIGS["llama"], "model_type": "llama"}
+    config = transformers.LlavaConfig(vision_config=vision, text_config=text, image_token_index=5)
+    config.vision_feature_layer = -1
+    del config.vision_config.vocab_size  # as in a real one
+    model, pixels = transformers.LlavaModel(config).to(device), torch.randn(1, 3, 2, 2, device=device)
+    collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=offsets)
+    batch = collator([{"input_ids": [5, 5, 5, 5]}, {"input_ids": [6]}])  # the image has 4 patches and a class token
+    batch = {key: x.to(device) if torch.is_tensor(x) else x for key, x in batch.items() if key != "labels"}
+    expected = model(batch["input_ids"][:, :4], pixels)[0]
+    swap_attention(model, backend="reference")
+    torch.testing.assert_close(model(**batch, pixel_values=pixels)[0][:, :4], expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("offsets", "rows", "kept"), [(False, 1, 1), (False, 2, 5), (True, 1, 5)])
+def test_layers_that_keep_only_the_last_queries(offsets, rows, kept, device):
+    if not hasattr(transformers, "Gemma4TextConfig"):
+        pytest.skip("this transformers has no Gemma 4")
+    config = transformers.Gemma4TextConfig(
+        **{**CONFIGS["llama"], "num_hidden_layers": 4},
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        num_kv_shared_layers=2,
+        global_head_dim=HEAD_DIM,
+        vocab_size_per_layer_input=32,
+        hidden_size_per_layer_input=8,
+    )
+    model, batch = transformers.Gemma4ForCausalLM(config).to(device), collate("gemma4", device, offsets)
+    batch |= {key: batch[key].view(rows, -1) for key in ("input_ids", "position_ids")}
+    expected = alone(model).view(rows, -1, 32)[:, -kept:]
+    swap_attention(model, backend="reference")
+    torch.testing.assert_close(model(**batch, logits_to_keep=kept).logits, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_maps_keep_the_texts_apart(device):

@@ -47,12 +47,12 @@ class InterfaceLayer(Swapped):
 
 
 def choose(module: nn.Module) -> type[Swapped] | str | None:
-    names = names_used(type(module), "forward")
-    if "ALL_ATTENTION_FUNCTIONS" not in names or not isinstance(getattr(module, "config", None), PreTrainedConfig):
+    names, config = names_used(type(module), "forward"), getattr(module, "config", None)
+    if "ALL_ATTENTION_FUNCTIONS" not in names or not isinstance(config, PreTrainedConfig):
         return None
-    if getattr(module.config, "output_attentions", False):
+    if getattr(config, "output_attentions", False):
         return "its config has output_attentions=True, which transformers allows only with eager attention"
-    implementation = module.config._attn_implementation
+    implementation = config._attn_implementation
     if reason := why_foreign(module, implementation):
         # A copy of the eager function may have been edited, so it runs, and is watched like any hand-written attention.
         return RedirectedLayer if implementation in ("eager", None) else reason
@@ -87,7 +87,7 @@ def attach(module: nn.Module) -> None:
     parts = [part for part in module.modules() if isinstance(part, PreTrainedModel) and part is not module]
     if layers and not any(part.config is module.config and PackingHook.fits(part) for part in parts):
         remove_pre_hooks(module, PackingHook)
-        module.register_forward_pre_hook(PackingHook(module, layers[-1]), with_kwargs=True)
+        module.register_forward_pre_hook(PackingHook(module, layers), with_kwargs=True)
 
 
 def detach(module: nn.Module) -> None:

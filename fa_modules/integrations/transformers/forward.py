@@ -50,6 +50,8 @@ def attention_forward(
 ) -> tuple[Tensor, Tensor | None]:
     """An `AttentionInterface` function: takes `[batch, heads, length, dim]`, returns `[batch, length, heads, dim]`."""
     options = module.attention_options if isinstance(module, Swapped) else {}
+    if isinstance(attention_mask, BandMask):
+        attention_mask = attention_mask.as_it_stands()
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if q.shape[0] != k.shape[0]:  # learned queries, which all samples share
         batch = max(q.shape[0], k.shape[0])
@@ -124,7 +126,17 @@ def _visible_keys(module: nn.Module, mask: Any, q: Tensor, kwargs: dict[str, Any
         return dict(mask.arguments)
     if mask is not None:
         return mask_arguments(mask[(None,) * (4 - mask.ndim)])
-    return {"causal": "top_left"} if q.shape[1] > 1 and _is_causal(module, kwargs) else {}
+    return {"causal": "top_left"} if q.shape[1] > 1 and _is_causal_without_mask(module, kwargs) else {}
+
+
+def _is_causal_without_mask(module: nn.Module, kwargs: dict[str, Any]) -> bool:
+    """As before the swap: eager attention goes by its mask alone, and sdpa is causal unless it is told otherwise."""
+    before = getattr(module, "_implementation_before_swap", NAME)
+    if before in ("eager", None):
+        return False
+    if before == "sdpa" and kwargs.get("is_causal") is None:
+        return bool(getattr(module, "is_causal", True))
+    return _is_causal(module, kwargs)
 
 
 def _is_causal(module: nn.Module, kwargs: dict[str, Any]) -> bool:
@@ -144,8 +156,13 @@ def _has_causal_pattern(module: nn.Module, mask: Any, kwargs: dict[str, Any]) ->
 
 def _find_texts(module: nn.Module, mask: Any, q: Tensor, k: Tensor, kwargs: dict[str, Any]) -> Texts | str | None:
     """The texts that are packed into this call, None if it is not packed, or why they can't be kept apart."""
+    causal, announced = _has_causal_pattern(module, mask, kwargs), kwargs.get(packing.KEYWORD)
+    if not causal and packing.is_other_tower(module, announced):
+        return None
+    if causal and announced is not None and announced.shape == k.shape[:2] and q.shape[1] < k.shape[1]:
+        return packing.for_last_queries(announced, q.shape[1])  # Gemma 4 drops those whose logits are not wanted
     if kwargs.get("cu_seq_lens_q") is not None or kwargs.get("cu_seq_lens_k") is not None:
-        return packing.texts_from_offsets(q, k, _has_causal_pattern(module, mask, kwargs), kwargs)
+        return packing.texts_from_offsets(q, k, causal, kwargs)
     texts = getattr(mask, "texts", None)
     if texts is None and packing.KEYWORD in kwargs:
         texts = kwargs[packing.KEYWORD]
@@ -155,7 +172,6 @@ def _find_texts(module: nn.Module, mask: Any, q: Tensor, k: Tensor, kwargs: dict
         return None
     config = getattr(module, "config", None)
     has_cross_attention = getattr(config, "is_encoder_decoder", False) or getattr(config, "is_decoder", False)
-    causal = _has_causal_pattern(module, mask, kwargs)
     if not causal and (has_cross_attention or q.shape[1] != k.shape[1]):  # positions say nothing of another sequence
         return None
     if q.shape[1] != k.shape[1]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, masking_utils
 
+from fa_modules.core.torch_internals import times_changed
 from fa_modules.integrations.layer import cached
 from fa_modules.integrations.transformers.packing import Texts, texts_from_ids
 
@@ -25,9 +26,20 @@ class BandMask:
         self.texts = texts
         self.is_unpadded = arguments.get("key_mask") is None
         self.shape = (recipe["batch_size"], 1, recipe["q_length"], recipe["kv_length"])
+        self._dense: Tensor | None = None
 
     def dense(self) -> Tensor:
-        return _dense_mask(self.recipe)
+        if torch.compiler.is_compiling():  # a tensor may not outlive the checkpointed region that made it
+            return _dense_mask(self.recipe)
+        if self._dense is None:
+            with torch.inference_mode(False):  # or it would not count its changes
+                self._dense = _dense_mask(self.recipe)
+        return self._dense
+
+    def as_it_stands(self) -> "BandMask | Tensor":
+        """The dense mask, if someone has changed that in place."""
+        is_changed = self._dense is not None and not torch.compiler.is_compiling() and times_changed(self._dense) != 0
+        return self.dense() if is_changed else self
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):

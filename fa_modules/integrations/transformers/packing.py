@@ -22,6 +22,7 @@ class Texts(NamedTuple):
     cu_seqlens_k: Tensor
     shape: tuple[int, int]  # the batch size and length of the queries
     counted: bool = True  # A trace can't count texts. It gets an offset for each token, too many for the kernels.
+    other_towers: tuple[str, ...] = ()  # the config classes of the image and audio encoders, which get the keywords too
 
 
 class PackingHook:
@@ -31,10 +32,14 @@ class PackingHook:
     And some models, such as ModernBERT, never pass them on.
     """
 
-    def __init__(self, model: nn.Module, layer: Any) -> None:
+    def __init__(self, model: nn.Module, layers: list[Any]) -> None:
         self.parameters = list(inspect.signature(model.forward).parameters)
-        self.layer = layer  # any swapped one
-        self.replaces_flash = "flash" in (vars(layer).get("_implementation_before_swap") or "")
+        self.layer = layers[-1]  # any swapped one
+        self.replaces_flash = "flash" in (vars(self.layer).get("_implementation_before_swap") or "")
+        # An encoder's sequence may be as long as the packed row by chance, so its shape does not tell it from the text.
+        tokenless = {type(layer.config).__name__ for layer in layers if not hasattr(layer.config, "vocab_size")}
+        has_text = any(hasattr(layer.config, "vocab_size") for layer in layers)
+        self.other_towers = tuple(sorted(tokenless)) if has_text else ()
 
     @staticmethod
     def fits(model: nn.Module) -> bool:
@@ -60,11 +65,23 @@ class PackingHook:
             texts = None
         else:
             texts = texts_from_positions(positions, *shape, only_regular=not self.replaces_flash)
-        return args, {**kwargs, KEYWORD: texts}
+        return args, {**kwargs, KEYWORD: None if texts is None else texts._replace(other_towers=self.other_towers)}
 
     def _overrules_positions(self, mask: Tensor | None) -> bool:
         """In transformers any mask does, except that FlashAttention drops one that hides nothing."""
         return mask is not None and not (self.replaces_flash and _is_readable(mask) and mask.all())
+
+
+def is_other_tower(module: nn.Module, texts: Texts | None) -> bool:
+    return texts is not None and type(getattr(module, "config", None)).__name__ in texts.other_towers
+
+
+def for_last_queries(texts: Texts, count: int) -> Texts:
+    """The same texts, for a layer that keeps all keys but only the last `count` queries of each row."""
+    batch, length = texts.shape
+    offsets = texts.cu_seqlens_q
+    kept = offsets // length * count + (offsets % length - (length - count)).clamp(min=0)
+    return texts._replace(cu_seqlens_q=kept, shape=(batch, count))
 
 
 def texts_from_offsets(q: Tensor, k: Tensor, causal: bool, kwargs: dict[str, Any]) -> Texts | str | None:
