@@ -38,7 +38,8 @@ _ADDED_KV = (stock.AttnAddedKVProcessor, stock.SlicedAttnAddedKVProcessor)
 _PASS_MASK_ON = (*_PLAIN, stock.FusedAttnProcessor2_0, stock.IPAdapterAttnProcessor2_0)
 # `Attention` passes the last two to every processor's layer, and keeps them from these.
 _KNOWN_ARGUMENTS = frozenset(("temb", "ip_adapter_masks", "ip_hidden_states"))
-_HELPERS = ("prepare_attention_mask", "get_attention_scores")  # where tools that edit attention maps get in
+# Where tools that edit attention maps get in.
+_HELPERS = ("prepare_attention_mask", "get_attention_scores", "head_to_batch_dim", "batch_to_head_dim")
 _FUSED_BACKENDS = ("native", "_native_cudnn", "_native_efficient", "_native_flash", "_native_math")
 _BY_HAND = "its processor, {}, computes no softmax attention that we can serve"
 
@@ -100,9 +101,9 @@ def _attend(
     k = torch.unflatten(attn.to_k(context), -1, heads)
     v = torch.unflatten(attn.to_v(context), -1, heads)
     if attn.norm_q is not None and not legacy:
-        q = attn.norm_q(q)
+        q = attn.norm_q(q.transpose(1, 2)).transpose(1, 2)  # a hook or another norm there expects the heads first
     if attn.norm_k is not None and not legacy:
-        k = attn.norm_k(k)
+        k = attn.norm_k(k.transpose(1, 2)).transpose(1, 2)
 
     masks = {} if mask is None else mask_arguments(_by_head(mask, *k.shape[:3]))
     # By default only the legacy processor gets a layer with scale_qk=False.
@@ -202,6 +203,7 @@ class AttentionLayer(ProcessorLayer):
         heads_share_mask = (
             kind in _PASS_MASK_ON
             and attention_mask is not None
+            and self.is_unpatched()
             and attention_mask.ndim == 3
             and attention_mask.shape[0] == hidden_states.shape[0]
         )
@@ -209,12 +211,10 @@ class AttentionLayer(ProcessorLayer):
 
     def may_stand_in(self, kwargs: dict[str, Any]) -> bool:
         """Whether our code may run in place of the processor's: all arguments are known, and nothing is patched."""
-        return (
-            all(name in _KNOWN_ARGUMENTS for name in kwargs)
-            and _are_unpatched(type(self), type(self.processor))
-            and not any(name in self.__dict__ for name in _HELPERS)
-            and why_taken_over() is None
-        )
+        return all(name in _KNOWN_ARGUMENTS for name in kwargs) and self.is_unpatched() and why_taken_over() is None
+
+    def is_unpatched(self) -> bool:
+        return _are_unpatched(type(self), type(self.processor)) and not any(name in self.__dict__ for name in _HELPERS)
 
 
 @run_while_compiling
@@ -282,6 +282,8 @@ class PaddingHook:
                 return None
             if kind in _PLAIN and not layer.may_stand_in(kwargs.get("cross_attention_kwargs") or {}):
                 return None  # the processor itself will run, and may add the mask to its scores
+            if kind not in _PLAIN and kind is not FlashAttnProcessor and not layer.is_unpatched():
+                return None
         return args, {**kwargs, "encoder_attention_mask": _KeptKeys(mask)}
 
 

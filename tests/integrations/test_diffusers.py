@@ -276,3 +276,24 @@ def test_a_sliced_processor_skips_the_spatial_norm(device):
     stock = layer(device, spatial_norm_dim=4, processor=processors.SlicedAttnProcessor(1))
     x, condition = torch.randn(2, WIDTH, 3, 2, device=device), torch.randn(2, 4, 3, 2, device=device)
     check_swap(stock, lambda model: model(x, temb=condition))
+
+
+class SlopedHeads(processors.Attention):
+    def prepare_attention_mask(self, *args, **kwargs):
+        mask = super().prepare_attention_mask(*args, **kwargs)
+        return mask + torch.linspace(-2, 2, mask.numel(), device=mask.device).square().view(mask.shape)
+
+
+@pytest.mark.parametrize("processor", [processors.AttnProcessor2_0, processors.FusedAttnProcessor2_0])
+def test_a_layer_that_gives_each_head_a_mask_of_its_own(processor, device):
+    stock = SlopedHeads(WIDTH, heads=2, dim_head=HEAD_DIM, processor=processor()).to(device)
+    stock.fuse_projections()
+    x, bias = torch.randn(2, 5, WIDTH, device=device), torch.zeros(2, 1, 5, device=device)
+    check_swap(stock, lambda model: model(x, attention_mask=bias))
+
+
+def test_qk_norms_get_the_heads_first(device):
+    stock, x = layer(device, qk_norm="rms_norm"), torch.randn(2, 5, WIDTH, device=device)
+    for norm in (stock.norm_q, stock.norm_k):
+        norm.register_forward_hook(lambda norm, args, out: out.cumsum(2) / 4)
+    check_swap(stock, lambda model: model(x))
