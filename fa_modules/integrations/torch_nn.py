@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.modules import activation, transformer
 
 from fa_modules.functional import attention
 from fa_modules.functional.maps import attention_weights
@@ -43,10 +44,15 @@ class MultiheadAttention(Swapped, nn.MultiheadAttention):
         if not batched and key_padding_mask is not None:
             key_padding_mask = key_padding_mask[None]
         if is_causal and attn_mask is not None and (need_weights or key_padding_mask is not None):
-            # Here stock goes by the mask, not the hint. So do we, unless the mask can be the plain causal one.
-            has_extra_keys = self.bias_k is not None or self.add_zero_attn
-            is_causal = attn_mask.ndim == 2 and not attn_mask.requires_grad and not has_extra_keys
-        masks = self._masks(key_padding_mask, attn_mask, is_causal, q.shape[0], q.shape[1], k.shape[1])
+            # Here stock goes by the mask, which may also hold a window or a bias. The hint only lets us skip the tiles
+            # above the diagonal of a plain square one.
+            is_square = q.shape[1] == k.shape[1] and self.bias_k is None and not self.add_zero_attn
+            is_causal = is_square and attn_mask.ndim == 2 and not attn_mask.requires_grad
+        elif is_causal:
+            attn_mask = None
+        masks = self._masks(key_padding_mask, attn_mask, q.shape[0], q.shape[1], k.shape[1])
+        if is_causal:
+            masks["causal"] = "top_left"
         if self.bias_k is not None and self.bias_v is not None:
             k, v = _append(k, self.bias_k), _append(v, self.bias_v)
         if self.add_zero_attn:
@@ -68,6 +74,8 @@ class MultiheadAttention(Swapped, nn.MultiheadAttention):
             return "on a CPU, pass need_weights=False and no nested tensors to use fa_modules"
         if not is_original(F.multi_head_attention_forward, F):
             return "F.multi_head_attention_forward has been replaced"
+        if not is_original(nn.MultiheadAttention.forward, activation):
+            return "nn.MultiheadAttention.forward has been replaced"
         return why_taken_over()
 
     def merge_masks(self, attn_mask: Tensor | None, key_padding_mask: Tensor | None, query: Tensor) -> Any:
@@ -95,15 +103,11 @@ class MultiheadAttention(Swapped, nn.MultiheadAttention):
             return x[None]
         return x if self.batch_first else x.transpose(0, 1)
 
-    def _masks(
-        self, padding: Tensor | None, mask: Tensor | None, is_causal: bool, batch: int, q_len: int, k_len: int
-    ) -> dict[str, Any]:
+    def _masks(self, padding: Tensor | None, mask: Tensor | None, batch: int, q_len: int, k_len: int) -> dict[str, Any]:
         extra_keys = (self.bias_k is not None) + self.add_zero_attn  # appended, and seen by every query
         if padding is not None:
             padding = _as_ours("key_padding_mask", padding, [(batch, k_len)], extra_keys)[:, None, None]
         masks = mask_arguments(padding)
-        if is_causal:  # a promise that `mask` is the causal one
-            return {**masks, "causal": "top_left"}
         if mask is None:
             return masks
         mask = _as_ours("attn_mask", mask, [(q_len, k_len), (batch * self.num_heads, q_len, k_len)], extra_keys)
@@ -147,6 +151,8 @@ class TransformerEncoderLayer(Swapped, nn.TransformerEncoderLayer):
         if src.is_nested and _would_fall_back(self, src):
             self.report_stock_call("off the GPU, PyTorch's nested tensors are faster for inference on a padded batch")
             return super().forward(src, src_mask, src_key_padding_mask, is_causal)
+        if not is_original(nn.TransformerEncoderLayer.forward, transformer):
+            return super().forward(src, src_mask, src_key_padding_mask, is_causal)
         if not _hands_masks_straight_on(self):
             src_mask, src_key_padding_mask = _as_bias(src_mask, src), _as_bias(src_key_padding_mask, src)
         if self.norm_first:
@@ -166,7 +172,8 @@ class TransformerEncoder(Swapped, nn.TransformerEncoder):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
     ) -> Tensor:
-        if not self.training and _would_fall_back(self, src):  # stock may drop the padding from the whole layer
+        may_drop_padding = not self.training and _would_fall_back(self, src)  # stock does, from the whole layer
+        if may_drop_padding or not is_original(nn.TransformerEncoder.forward, transformer):
             return super().forward(src, mask, src_key_padding_mask, is_causal)
         if not all(map(_hands_masks_straight_on, self.layers)):
             mask, src_key_padding_mask = _as_bias(mask, src), _as_bias(src_key_padding_mask, src)
@@ -180,9 +187,10 @@ def _hands_masks_straight_on(layer: Any) -> bool:
     """Whether no code of the user's lies between an encoder layer and its attention. That would expect biases."""
     layer_class, attention_class = _stock_class(layer), _stock_class(layer.self_attn)
     return (
-        layer_class.forward is nn.TransformerEncoderLayer.forward
-        and layer_class._sa_block is nn.TransformerEncoderLayer._sa_block
-        and attention_class.forward is nn.MultiheadAttention.forward
+        is_original(layer_class.forward, transformer)
+        and is_original(layer_class._sa_block, transformer)
+        and "_sa_block" not in layer.__dict__
+        and is_original(attention_class.forward, activation)
     )
 
 

@@ -207,6 +207,26 @@ def test_the_causal_hint_overrules_the_mask_only_where_it_does_in_stock(config, 
     check_swap(stock, lambda model: model(x, x, x, padding, False, model.learned + causal, is_causal=True)[0])
 
 
+@pytest.mark.parametrize("queries", [5, 2], ids=["window", "after a cache"])
+def test_a_mask_beside_padding_is_read_despite_the_causal_hint(queries, device):
+    stock, x = nn.MultiheadAttention(WIDTH, 2).to(device), torch.randn(5, 2, WIDTH).to(device)
+    hide = ~torch.ones(5, 5).tril().triu(-2).bool().to(device)[-queries:]
+    padding = (torch.arange(5) >= torch.tensor([[4], [5]])).to(device)
+    check_swap(stock, lambda model: model(x[-queries:], x, x, padding, False, hide, is_causal=True)[0])
+
+
+@pytest.mark.filterwarnings("ignore:A swapped")
+@pytest.mark.parametrize("owner", [nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder])
+def test_a_patch_of_the_stock_class_runs(owner, device, monkeypatch):
+    forward = owner.forward
+
+    def patched(self, x, *args, **kwargs):
+        return forward(self, 2 * x, *args, **kwargs)
+
+    monkeypatch.setattr(owner, "forward", patched)
+    check_swap(*transformer(device))
+
+
 class Biased(nn.TransformerEncoderLayer):
     def _sa_block(self, x, attn_mask, key_padding_mask, is_causal=False):
         return super()._sa_block(x, attn_mask + torch.eye(5, device=x.device), key_padding_mask)
