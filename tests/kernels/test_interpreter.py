@@ -43,6 +43,23 @@ def _access_kernel(buffers, count, ACTION: tl.constexpr):
         tl.atomic_add(pointers, tl.load(buffers.source + offsets), offsets < count)
 
 
+@triton.jit
+def _promotions_kernel(words, wide, x, large):
+    offsets = tl.arange(0, 2)
+    tl.store(words + offsets, (offsets + large) * 2 - 1)
+    tl.store(wide + offsets, 3 - (offsets.to(tl.int64) + large) * 2)
+    tl.store(x + offsets, (tl.load(x + offsets) + 1e-9 - 1) / 2 + offsets)
+
+
+def test_operands_keep_their_width(device):
+    words, wide = (torch.zeros(2, dtype=torch.int64, device=device) for _ in range(2))
+    x = torch.ones(2, device=device)
+    _promotions_kernel[(1,)](words, wide, x, 2**30 + 1)
+    assert words.tolist() == [1 - 2**31, 3 - 2**31]
+    assert wide.tolist() == [1 - 2**31, -1 - 2**31]
+    assert x.tolist() == [0, 1]
+
+
 def test_bfloat16_in_a_loop_with_a_run_time_bound(device):
     x = torch.randn(16, 16, generator=torch.Generator().manual_seed(0)).to(device)
     out = torch.empty_like(x)

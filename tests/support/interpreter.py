@@ -15,6 +15,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
+from tests.support import quick_arithmetic
+
 
 @functools.cache
 def repair():
@@ -24,6 +26,7 @@ def repair():
     _check_bounds()
     _speed_up()
     _share_shapes()
+    quick_arithmetic.install()
 
 
 def _wraps(owner, name):
