@@ -1,11 +1,12 @@
-"""Runs a function in a process of its own, since one that interprets kernels can't compile them."""
+"""Runs a function in another process, since one that interprets kernels can't compile them."""
 
+import functools
 import gc
 import importlib
-import json
+import multiprocessing
 import os
-import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -15,24 +16,33 @@ both_tritons = pytest.mark.parametrize("oldest", [False, True], ids=["installed"
 
 
 def uninterpreted(function, *arguments, oldest=False, **keywords):
-    """`function` is `"module.name"` in this folder. Its arguments and result travel as JSON."""
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    if oldest:
-        if "OLDEST_TRITON" not in os.environ:
-            pytest.skip("set OLDEST_TRITON to a folder that holds Triton 3.6, as `make test` does")
-        environment["PYTHONPATH"] = str(ROOT / os.environ["OLDEST_TRITON"])
-    command = [sys.executable, "-m", "tests.kernels.uninterpreted", json.dumps([function, arguments, keywords])]
-    finished = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
-    assert finished.returncode == 0, finished.stderr[-3000:]
-    version, result = json.loads(finished.stdout.splitlines()[-1])
+    """`function` is `"module.name"` in this folder."""
+    if oldest and "OLDEST_TRITON" not in os.environ:
+        pytest.skip("set OLDEST_TRITON to a folder that holds Triton 3.6, as `make test` does")
+    if function.startswith("launching."):  # its stand-in for the driver has to be loaded before PyTorch is
+        with _new_process(oldest) as process:
+            version, result = process.submit(_call, function, arguments, keywords).result()
+    else:
+        version, result = _lasting_process(oldest).submit(_call, function, arguments, keywords).result()
     assert version.startswith("3.6") or not oldest
     return result
 
 
-if __name__ == "__main__":
+def _new_process(oldest):
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_up, (oldest,))
+
+
+_lasting_process = functools.cache(_new_process)  # starting one takes as long as compiling a kernel
+
+
+def _set_up(oldest):
+    os.environ.pop("TRITON_INTERPRET", None)
+    if oldest:
+        sys.path.insert(0, str(ROOT / os.environ["OLDEST_TRITON"]))
     gc.set_threshold(50_000)  # as in conftest.py
-    function, arguments, keywords = json.loads(sys.argv[1])
+
+
+def _call(function, arguments, keywords):
     module, name = function.split(".")
     result = getattr(importlib.import_module(f"tests.kernels.{module}"), name)(*arguments, **keywords)
-    print(json.dumps([sys.modules["triton"].__version__, result]), flush=True)
-    gc.freeze()  # or Python would search all of PyTorch for cycles on its way out
+    return sys.modules["triton"].__version__, result

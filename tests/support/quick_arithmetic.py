@@ -1,7 +1,7 @@
 """A short way through Triton's interpreter for the commonest operators. For tests only.
 
-The interpreter spends nearly all of an operation on type checks, casts and broadcasts. Between numbers of one kind NumPy
-follows the same rules by itself. Everything else takes the interpreter's own way.
+The interpreter spends nearly all of an operation on type checks, casts and broadcasts. Between numbers of one kind
+NumPy follows the same rules by itself. Everything else takes the interpreter's own way.
 """
 
 import numpy as np
