@@ -22,6 +22,7 @@ class Summary(NamedTuple):
     variances: tl.tensor  # each channel's
     shared_error: tl.tensor  # the squared norm of the rows' mean rounding error, which is large if rows repeat
     partial_sum: tl.tensor  # the largest squared norm that a running sum of the rows reaches, each over their number
+    count: tl.tensor  # of the rows that are no padding
     to_relative: tl.tensor  # for `Statistics.row_squares`; NaN if the head could not be measured
 
 
@@ -47,6 +48,7 @@ def store_summary(job: Job, seq: SeqInfo, extremes: Extremes, ROLE: tl.constexpr
     tl.store(fields, tl.sum(errors * errors, 0))
     tl.store(fields + 1, partial_sum * share * share)
     tl.store(fields + 2, tl.where(extremes.measured, to_longest * to_longest, float("nan")))
+    tl.store(fields + 3, count)
     tl.store(fields + SUMMARY_FIELDS + channel, squares, mask=channel < ROLE.dim)
     variances = tl.maximum(squares - mean * mean, 0.0)
     tl.store(fields + SUMMARY_FIELDS + ROLE.dim + channel, variances, mask=channel < ROLE.dim)
@@ -65,6 +67,7 @@ def load_summary(view: View, seq: SeqInfo, DIM: tl.constexpr, OF_KEYS: tl.conste
         tl.load(fields + SUMMARY_FIELDS + DIM + channel, mask=channel < DIM, other=0.0),
         tl.load(fields),
         tl.load(fields + 1),
+        tl.load(fields + 3),
         to_relative,
     )
 

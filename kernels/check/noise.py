@@ -22,9 +22,11 @@ FP32_ROUNDING = tl.constexpr(1e-5)  # as a variance: what is left of dP - delta 
 
 # Margins on variances, for errors that are not many and independent. docs/precision.md says how they were set.
 ALIKE = tl.constexpr(2.0)  # equal values or weights round alike
-ALIKE_IN_DV = tl.constexpr(8.0)  # a key's weights may round alike in all rows, and dv has room to spare
+ALIKE_IN_DV = tl.constexpr(16.0)  # a key's weights may round alike in all rows, and dv has room to spare
 LONE_ERROR = tl.constexpr(8.0)  # an error that stands alone may be three times its typical size
 LONE_SCORE = tl.constexpr(40.0)  # so may the difference of two scores, each with half of dk
+FEW_KEYS = tl.constexpr(16.0)  # up to this many errors may be unlucky together
+REPEATS_BY_CHANCE = tl.constexpr(1.5)  # what `_repeats` may measure in rows that all differ
 LONGEST_SCORE = tl.constexpr(2.25)  # that of the longest q and k is seldom the one that counts
 
 
@@ -98,11 +100,24 @@ def _pairing(left: Summary, right: Summary) -> tl.tensor:
 
 
 @triton.jit
-def _fewness(grad: Summary, v: Summary) -> tl.tensor:
-    """Near 1 if rounding a row of v makes one error in all its dP: one channel counts, or all queries' dO are alike."""
+def _repeats(x: Summary) -> tl.tensor:
+    """How many other rows equal a row, on average. Equal rows round alike, so their errors stay in the mean."""
+    copies = x.shared_error * x.count / tl.maximum(tl.sum(x.squares, 0) * (ROUNDING * ROUNDING), 1e-30)
+    return tl.maximum(copies - REPEATS_BY_CHANCE, 0.0)
+
+
+@triton.jit
+def _fewness(grad: Summary, v: Summary, attended: Attended) -> tl.tensor:
+    """Near 1 if the rounding of v makes only a few errors in dP.
+
+    That takes few distinct keys with weight, and one error for each: one channel counts, or the queries' dO are alike.
+    """
     terms = grad.squares * v.squares
     shares, alike = terms / tl.maximum(tl.sum(terms, 0), 1e-30), 1.0 - _ratio(grad.variances * v.squares, terms)
-    return tl.maximum(tl.sum(shares * shares, 0), alike * alike * alike * alike)
+    repeated = tl.minimum(_repeats(grad) * LONE_ERROR / tl.maximum(grad.count, 1.0), 1.0)
+    per_key = tl.maximum(tl.maximum(tl.sum(shares * shares, 0), alike * alike * alike * alike), repeated)
+    concentration = tl.maximum(attended.dk_concentration, attended.dq_concentration) * (1.0 + _repeats(v))
+    return per_key * tl.minimum(concentration * FEW_KEYS, 1.0)
 
 
 @triton.jit
@@ -173,7 +188,8 @@ def gradient_noise(
     longest_dp = longest_row(gradient.out, seq, False, V) * longest_row(call.v, seq, True, V) * scales.gain
     dp_terms = longest_dp * longest_dp * attended.v_square * _pairing(grad, v)
     score, spread = _score_variance(call, q, k) * attended.k_square, _spread(call, v, grad.squares)
-    luck, truncation = 1.0 + _fewness(grad, v) * LONE_ERROR, _truncation(seq, True)
+    luck, truncation = 1.0 + _fewness(grad, v, attended) * LONE_ERROR, _truncation(seq, True)
+    key_copies = 1.0 + _repeats(k) + _repeats(v)
 
     of_logits, of_q, of_k, of_v = _new_tally(ROWS), _new_tally(ROWS), _new_tally(ROWS), _new_tally(ROWS)
     zeros = tl.zeros([ROWS], tl.float32)
@@ -196,7 +212,10 @@ def gradient_noise(
         weights = 2.0 * row.largest * (tl.sqrt(row.largest) * ALIKE_IN_DV + ALIKE)
         weights += row.contested * row.score_variance * (1.0 + row.largest * ALIKE_IN_DV)
         of_logits = _add(of_logits, logits, row.largest)
-        of_q = _add(of_q, logits + from_long_sum, tl.maximum(row.largest, attended.dq_concentration * ALIKE))
+        # In dq's sum, the copies of a key err as one key with all their weight, of which at most half is contested.
+        together = tl.minimum(key_copies, tl.maximum(0.5 / tl.maximum(row.contested, 1e-30), 1.0))
+        one_keys_share = tl.maximum(row.largest, attended.dq_concentration * ALIKE)
+        of_q = _add(of_q, logits * together + from_long_sum, one_keys_share)
         of_k = _add(of_k, logits * row.q_square, row.largest)
         of_v = _add(of_v, grad_square * weights, row.largest)
         shared_by_queries += (from_v + row.largest * from_long_sum) * row.q_square

@@ -10,6 +10,7 @@ from tests.support import search
 from tests.support.oracle import exact_attention, relative_error
 from tests.support.promises import Truth
 from tests.support.rig import only
+from tests.support.traits import Case
 
 pytestmark = only("auto")
 
@@ -57,6 +58,24 @@ def test_a_result_that_cancels_rises(rig, name):
         rig.check(*tensors, hard=True, **options)
     assert (usage.heads, usage.split_heads, usage.late_heads) == (1, 1, name != "centred_values")
     assert max(rig.errors.values()) < 5e-3
+
+
+def test_keys_that_repeat_exactly_count_as_one(rig):
+    """Half of the values are equal, so their rounding errors add up in dq, where they would otherwise average out."""
+    traits = {"grad.few_tokens": 0.05, "grad.flat": 0.97, "v.centred": 0.97, "v.flat": 0.98, "v.kinds": 0.28}
+    traits |= {"k.flat": 0.62, "k.kinds": 0.92, "k.offset": 0.95, "k.size": 0.29, "runs": 0.68}
+    tensors = search.build([Case(416547, traits)], search.Setting(128, 128), "cpu")
+    inputs = [tensors[name].to(rig.device) for name in ("q", "k", "v", "grad")]
+    rig.check(*inputs, hard=True)
+    assert rig.errors["dq"] < 5e-3
+
+
+def test_a_mean_loss_stays_on_fp16(rig):
+    """All queries get the same gradient, but many keys share the weight, so no single error can be unlucky."""
+    q, k, v = rig.qkv(1024, 256)
+    with fa_modules.track_precision() as usage:
+        rig.check(q, k, v, torch.full_like(q, 1 / 3000))
+    assert usage.split_heads == 0
 
 
 def _one_flat_head(rig, **sizes):
