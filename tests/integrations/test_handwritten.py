@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import operator
 import pickle
 
 import pytest
@@ -70,8 +69,12 @@ def test_compiled(mix, device, kernel_calls):
     assert kernel_calls.backward == (mix in ATTENTION)
 
 
+def assign(x):
+    x[..., 0] = 0.5
+
+
 HIDDEN_CHANGES = {
-    "assignment": lambda x: operator.setitem(x, (..., 0), 0.5),
+    "assignment": assign,
     "foreach": lambda x: torch._foreach_mul_([x], 3.0),
     "allowed in the graph": torch.compiler.allow_in_graph(lambda x: x.mul_(3)),
 }

@@ -65,7 +65,9 @@ class PackingHook:
             texts = None
         else:
             texts = texts_from_positions(positions, *shape, only_regular=not self.replaces_flash)
-        return args, {**kwargs, KEYWORD: None if texts is None else texts._replace(other_towers=self.other_towers)}
+        if texts is not None:  # made anew, since torch 2.11 can't carry a result of `_replace` out of a graph
+            texts = Texts(*texts._replace(other_towers=self.other_towers))
+        return args, {**kwargs, KEYWORD: texts}
 
     def _overrules_positions(self, mask: Tensor | None) -> bool:
         """In transformers any mask does, except that FlashAttention drops one that hides nothing."""
