@@ -25,7 +25,7 @@ ALL = slice(None)
 
 
 @dataclass(frozen=True)
-class Block:
+class BlockWorkload:
     kind: Literal["triangle", "msa-row", "self"]
     attention: Workload  # the call inside it, which also names it
 
@@ -33,25 +33,25 @@ class Block:
     def channels(self) -> int:
         return self.attention.heads * self.attention.head_dim
 
-    def tiny(self) -> "Block":
+    def tiny(self) -> "BlockWorkload":
         attention = self.attention.tiny()
         if self.kind == "triangle":
             attention = dataclasses.replace(attention, batch=8, q_len=8, k_len=8)
-        return Block(self.kind, attention)
+        return BlockWorkload(self.kind, attention)
 
 
-def _protein(kind: Literal["triangle", "msa-row"], name: str, rows: int, residues: int, heads: int) -> Block:
+def _protein(kind: Literal["triangle", "msa-row"], name: str, rows: int, residues: int, heads: int) -> BlockWorkload:
     """Lengths from 0.9 to all make 5% padding."""
     shape = (rows, heads, residues, residues, 32)
-    return Block(kind, Workload(name, "protein blocks", *shape, min_valid=0.9, pair_bias=True))
+    return BlockWorkload(kind, Workload(name, "protein blocks", *shape, min_valid=0.9, pair_bias=True))
 
 
 BLOCKS = [
     _protein("triangle", "triangle-block-384", 384, 384, heads=4),
     _protein("triangle", "triangle-block-768", 768, 768, heads=4),
     _protein("msa-row", "msa-row-block", 512, 384, heads=8),
-    Block("self", Workload("dit-block", "self-attention blocks", 32, 16, 1024, 1024, 72)),
-    Block("self", Workload("flux-block", "self-attention blocks", 1, 24, 4608, 4608, 128)),
+    BlockWorkload("self", Workload("dit-block", "self-attention blocks", 32, 16, 1024, 1024, 72)),
+    BlockWorkload("self", Workload("flux-block", "self-attention blocks", 1, 24, 4608, 4608, 128)),
 ]
 PEERS = ("fa4-bf16", "cudnn-bf16", "sdpa-bf16", "flex-bf16", "cuequivariance-bf16")
 OURS_COMPILED = Contender("ours-compiled-bf16", "bf16", "ours", ours, compile_s=30)
@@ -99,7 +99,7 @@ def _default_sdpa(problem: Problem) -> Attend:
 class _Case:
     """A block with random weights and bf16 inputs. The protein blocks keep fp32 weights, and run under autocast."""
 
-    def __init__(self, device: torch.device, block: Block, backend: str) -> None:
+    def __init__(self, device: torch.device, block: BlockWorkload, backend: str) -> None:
         torch.manual_seed(0)
         shape, channels = block.attention, block.channels
         self.problem, self.autocast = make_problem(shape, torch.bfloat16, device), block.kind != "self"
@@ -151,7 +151,7 @@ def _call(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     return function(*args, **kwargs)
 
 
-def check(device: torch.device, block: Block, contender: Contender, backend: str) -> dict[str, Any]:
+def check(device: torch.device, block: BlockWorkload, contender: Contender, backend: str) -> dict[str, Any]:
     """The errors against the plain block in fp32, with a loss on the first and the last row."""
     case = _Case(device, block, backend)
     rows = slice(None, None, max(1, block.attention.batch - 1))
@@ -172,7 +172,7 @@ def check(device: torch.device, block: Block, contender: Contender, backend: str
     return verdict(errors | {"dweights": relative_error(weights, exact_weights)}, TOLERANCE)
 
 
-def measure(device: torch.device, block: Block, contender: Contender, backend: str) -> dict[str, Any]:
+def measure(device: torch.device, block: BlockWorkload, contender: Contender, backend: str) -> dict[str, Any]:
     case = _Case(device, block, backend)
     forward = case.forward_of(contender)
     return meters.time_and_memory(forward, lambda: torch.autograd.grad(forward(), case.leaves, case.grad_out), device)

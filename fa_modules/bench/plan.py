@@ -21,7 +21,7 @@ BLOCK_COMPILE_S = 25  # beyond its attention kernel's
 class Choice:
     workloads: list[Workload]
     fp32_workloads: list[Workload]
-    blocks: list[blocks.Block]
+    blocks: list[blocks.BlockWorkload]
     models: list[str]
     contenders: list[Contender]
     backend: str

@@ -8,7 +8,7 @@ import torch
 from ..arguments import ALIGNMENT, Call, Statistics, Strides, View, ceil_div, next_power_of_two, view_of
 from ..plan import Plan
 from ..runtime.buffers import Buffer
-from .jobs import HEADER_FIELDS, MOST_CHUNKS, Job, Role
+from .jobs import HEADER_FIELDS, MOST_CHUNKS, CastJob, Role
 from .measure import measure_operands
 from .recast import recast_operands
 
@@ -18,7 +18,7 @@ _PROGRAMS_PER_PROCESSOR = 16
 _FEW_HEADS = 32  # over all samples
 
 
-class Operand(NamedTuple):
+class CastOperand(NamedTuple):
     """A tensor to cast, and where the result goes."""
 
     source: Any
@@ -40,7 +40,7 @@ def _warps(plan: Plan) -> int:
     return 1 if many_heads and max(plan.qk_dim, plan.v_dim) <= 256 and not plan.variant.packed else 4
 
 
-def _layout(plan: Plan, operand: Operand, warps: int) -> tuple[Role, int, int]:
+def _layout(plan: Plan, operand: CastOperand, warps: int) -> tuple[Role, int, int]:
     """The role, the number of heads over all samples, and the chunks to a head."""
     length, heads, dim = operand.source.shape[-3:]
     width = max(8, next_power_of_two(dim))
@@ -54,7 +54,7 @@ def _layout(plan: Plan, operand: Operand, warps: int) -> tuple[Role, int, int]:
     return role, plan.samples * heads, max(chunks, 1)
 
 
-def cast_operands(plan: Plan, call: Call, operands: Sequence[Operand]) -> None:
+def cast_operands(plan: Plan, call: Call, operands: Sequence[CastOperand]) -> None:
     """Under "auto" this also clears `call.hi_lo`."""
     script = plan.script
     warps = _warps(plan)
@@ -62,7 +62,7 @@ def cast_operands(plan: Plan, call: Call, operands: Sequence[Operand]) -> None:
     jobs = []
     for operand, (role, heads, chunks) in zip(operands, layouts, strict=True):
         records = script.scratch.take((heads, chunks, role.record_length), torch.float32)
-        jobs.append(Job(view_of(operand.source), operand.target, records, chunks * ALIGNMENT))
+        jobs.append(CastJob(view_of(operand.source), operand.target, records, chunks * ALIGNMENT))
     # The cast reads no scores, so leaving out their options lets many variants share these kernels.
     arguments = (
         call.without_scores(),

@@ -14,7 +14,7 @@ MOST_CHUNKS = tl.constexpr(32)
 HEADER_FIELDS = tl.constexpr(4)
 
 
-class Job(NamedTuple):
+class CastJob(NamedTuple):
     """One tensor to cast. Several programs share a head, each with a chunk of its rows and a record of statistics.
 
     A record holds the guessed scale and the largest magnitude; then, of the values divided by that scale, the largest
@@ -29,7 +29,7 @@ class Job(NamedTuple):
 
 
 class Role(NamedTuple):
-    """What the kernels know of a `Job` at compile time."""
+    """What the kernels know of a `CastJob` at compile time."""
 
     of_keys: bool
     dim: int
@@ -67,7 +67,7 @@ def row_squares_at(view: View, seq: SeqInfo, OF_KEYS: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def _run_chunk(BODY: tl.constexpr, call: Call, job: Job, ROLE: tl.constexpr, V: tl.constexpr) -> None:
+def _run_chunk(BODY: tl.constexpr, call: Call, job: CastJob, ROLE: tl.constexpr, V: tl.constexpr) -> None:
     """Heads vary fastest, since they are neighbours in memory."""
     sizes = read_sizes(call.sizes)
     heads = sizes.heads // sizes.group if ROLE.of_keys else sizes.heads
@@ -87,14 +87,14 @@ def for_each_chunk(BODY: tl.constexpr, call: Call, jobs: tl.tuple, ROLES: tl.con
 
 
 @triton.jit
-def chunk_bounds(job: Job, seq: SeqInfo, chunk: tl.tensor, ROLE: tl.constexpr) -> tl.tuple:
+def chunk_bounds(job: CastJob, seq: SeqInfo, chunk: tl.tensor, ROLE: tl.constexpr) -> tl.tuple:
     length = seq.keys.length if ROLE.of_keys else seq.queries.length
     size = tl.cdiv(tl.cdiv(length, ROLE.rows), read_size(job.chunks)) * ROLE.rows
     return chunk * size, tl.minimum(chunk * size + size, length)
 
 
 @triton.jit
-def record_at(job: Job, seq: SeqInfo, chunk: tl.tensor, ROLE: tl.constexpr) -> tl.tensor:
+def record_at(job: CastJob, seq: SeqInfo, chunk: tl.tensor, ROLE: tl.constexpr) -> tl.tensor:
     return job.records + (head_index(seq, ROLE) * read_size(job.chunks) + chunk) * ROLE.record_length
 
 
@@ -118,7 +118,7 @@ def reciprocal(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def first_look(call: Call, job: Job, seq: SeqInfo, ROLE: tl.constexpr, V: tl.constexpr) -> tl.tuple:
+def first_look(call: Call, job: CastJob, seq: SeqInfo, ROLE: tl.constexpr, V: tl.constexpr) -> tl.tuple:
     """The centre, and a scale that leaves room for rows about 64 times longer than the sampled ones."""
     sample, seen = sample_rows(job.source, call, seq, tl.arange(0, ROLE.width), ROLE.dim, ROLE.of_keys, V)
     centre = centre_of(sample, seen, ROLE.may_hide_keys) if ROLE.centred else tl.zeros([ROLE.width], tl.float32)
@@ -128,7 +128,7 @@ def first_look(call: Call, job: Job, seq: SeqInfo, ROLE: tl.constexpr, V: tl.con
 
 @triton.jit
 def load_rows(
-    call: Call, job: Job, seq: SeqInfo, start: tl.tensor, centre: tl.tensor, ROLE: tl.constexpr, V: tl.constexpr
+    call: Call, job: CastJob, seq: SeqInfo, start: tl.tensor, centre: tl.tensor, ROLE: tl.constexpr, V: tl.constexpr
 ) -> tl.tuple:
     steps = tl.arange(0, ROLE.rows)
     if ROLE.of_keys:
@@ -144,7 +144,7 @@ def load_rows(
 
 @triton.jit
 def _store_rows(
-    job: Job, seq: SeqInfo, start: tl.tensor, stop: tl.tensor, x: tl.tensor, PART: tl.constexpr, ROLE: tl.constexpr
+    job: CastJob, seq: SeqInfo, start: tl.tensor, stop: tl.tensor, x: tl.tensor, PART: tl.constexpr, ROLE: tl.constexpr
 ) -> None:
     steps, channel = tl.arange(0, ROLE.rows)[:, None], tl.arange(0, ROLE.width)[None, :]
     first = token_at(job.target, seq, start, ROLE.of_keys) + PART * in_elements(job.target, job.target.strides.low)
@@ -154,7 +154,7 @@ def _store_rows(
 
 @triton.jit
 def store_parts(
-    job: Job, seq: SeqInfo, start: tl.tensor, stop: tl.tensor, x: tl.tensor, ROLE: tl.constexpr, V: tl.constexpr
+    job: CastJob, seq: SeqInfo, start: tl.tensor, stop: tl.tensor, x: tl.tensor, ROLE: tl.constexpr, V: tl.constexpr
 ) -> None:
     _store_rows(job, seq, start, stop, x, 0, ROLE)
     if V.auto or V.parts == 2:
@@ -162,7 +162,7 @@ def store_parts(
 
 
 @triton.jit
-def read_extremes(job: Job, seq: SeqInfo, ROLE: tl.constexpr) -> Extremes:
+def read_extremes(job: CastJob, seq: SeqInfo, ROLE: tl.constexpr) -> Extremes:
     chunks = tl.arange(0, MOST_CHUNKS)
     records, exists = record_at(job, seq, chunks, ROLE), chunks < read_size(job.chunks)
     guess = tl.load(record_at(job, seq, 0, ROLE))

@@ -7,7 +7,7 @@ from ..arguments import Call
 from ..parts.sequences import SeqInfo, hi_lo_flag
 from .jobs import (
     HEADER_FIELDS,
-    Job,
+    CastJob,
     chunk_bounds,
     first_look,
     for_each_chunk,
@@ -26,7 +26,9 @@ def _rounding_error(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _measure_chunk(call: Call, job: Job, seq: SeqInfo, chunk: tl.tensor, ROLE: tl.constexpr, V: tl.constexpr) -> None:
+def _measure_chunk(
+    call: Call, job: CastJob, seq: SeqInfo, chunk: tl.tensor, ROLE: tl.constexpr, V: tl.constexpr
+) -> None:
     centre, guess = first_look(call, job, seq, ROLE, V)
     to_guess = reciprocal(guess)
     largest = tl.zeros([ROLE.rows, ROLE.width], tl.float32)

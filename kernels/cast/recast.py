@@ -6,7 +6,7 @@ import triton.language as tl
 from ..arguments import Call
 from ..parts.sequences import SeqInfo
 from .jobs import (
-    Job,
+    CastJob,
     chunk_bounds,
     first_look,
     for_each_chunk,
@@ -21,7 +21,9 @@ from .summary import store_summary
 
 
 @triton.jit
-def _recast_chunk(call: Call, job: Job, seq: SeqInfo, chunk: tl.tensor, ROLE: tl.constexpr, V: tl.constexpr) -> None:
+def _recast_chunk(
+    call: Call, job: CastJob, seq: SeqInfo, chunk: tl.tensor, ROLE: tl.constexpr, V: tl.constexpr
+) -> None:
     extremes = read_extremes(job, seq, ROLE)
     in_guess = extremes.longest * reciprocal(extremes.guess)
     guess_holds = (extremes.longest == 0) | ((in_guess >= 32.0) & (in_guess <= 32768.0))

@@ -8,7 +8,7 @@ import triton.language as tl
 from ..arguments import View, read_size
 from ..parts.scales import longest_row, scale_of
 from ..parts.sequences import SeqInfo
-from .jobs import HEADER_FIELDS, Extremes, Job, head_index, record_at, row_squares_at
+from .jobs import HEADER_FIELDS, CastJob, Extremes, head_index, record_at, row_squares_at
 
 SUMMARY_FIELDS = tl.constexpr(4)  # then two for each channel
 _SUBNORMAL_SQUARE = tl.constexpr(1e-9)  # a row this small may have lost bits to the end of fp16's range
@@ -27,7 +27,7 @@ class Summary(NamedTuple):
 
 
 @triton.jit
-def store_summary(job: Job, seq: SeqInfo, extremes: Extremes, ROLE: tl.constexpr) -> None:
+def store_summary(job: CastJob, seq: SeqInfo, extremes: Extremes, ROLE: tl.constexpr) -> None:
     channel = tl.arange(0, ROLE.width)
     count, partial_sum = tl.cast(0.0, tl.float32), tl.cast(0.0, tl.float32)
     sums = tl.zeros([ROLE.width], tl.float32)

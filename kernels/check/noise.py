@@ -30,7 +30,7 @@ REPEATS_BY_CHANCE = tl.constexpr(1.5)  # what `_repeats` may measure in rows tha
 LONGEST_SCORE = tl.constexpr(2.25)  # that of the longest q and k is seldom the one that counts
 
 
-class Rows(NamedTuple):
+class RowWeights(NamedTuple):
     """Of some queries. All are 0 for one that sees nothing."""
 
     largest: tl.tensor  # weight; it bounds the sum of the squared weights
@@ -149,12 +149,12 @@ def _mean_variance(x: Summary, truncation: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_rows(call: Call, seq: SeqInfo, rows: tl.tensor, q: Summary, score: tl.tensor, V: tl.constexpr) -> Rows:
+def _load_rows(call: Call, seq: SeqInfo, rows: tl.tensor, q: Summary, score: tl.tensor, V: tl.constexpr) -> RowWeights:
     """`score` is the `_score_variance`."""
     largest = tl.load(call.largest_weights + row_offset(seq, 1, V) + rows, mask=rows < seq.queries.length, other=0.0)
     contested = largest * (1.0 - largest) * (1.0 - largest) * (1.0 + 3.0 * largest)
     q_square = tl.where(largest > 0, load_row_squares(call.q, q, seq, rows, False), 0.0)
-    return Rows(largest / call.keep_rate, contested / call.keep_rate, q_square, q_square * score)
+    return RowWeights(largest / call.keep_rate, contested / call.keep_rate, q_square, q_square * score)
 
 
 @triton.jit

@@ -33,15 +33,15 @@ CAST_ELEMENTS = tl.constexpr(1024)
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-class Widths(NamedTuple):
+class GateWidths(NamedTuple):
     channels: int
     padded_channels: int
     features: int
 
 
-def _widths_of(weight: Any) -> Widths:
+def _widths_of(weight: Any) -> GateWidths:
     channels, features = weight.shape
-    return Widths(channels, padded(channels), features)
+    return GateWidths(channels, padded(channels), features)
 
 
 @triton.jit

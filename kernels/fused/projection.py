@@ -61,7 +61,7 @@ class Operands(NamedTuple):
         return cls(x, norm_weight, norm_bias, weights, biases, mask)
 
 
-class Widths(NamedTuple):
+class ProjectionWidths(NamedTuple):
     """The folded weights are one `[rows, channels]` matrix: the wide layers in turn, then the pair bias's."""
 
     channels: int
@@ -73,13 +73,13 @@ class Widths(NamedTuple):
     rows: int
 
 
-def widths_of(operands: Operands) -> Widths:
+def widths_of(operands: Operands) -> ProjectionWidths:
     channels, weights = int(operands.x.shape[-1]), operands.weights
     wide_layers = 4 if len(weights) >= 4 else 0
     features = int(weights[0].shape[0]) if wide_layers else 0
     heads = int(weights[-1].shape[0]) if len(weights) > wide_layers else 0
     rows = wide_layers * features + heads
-    return Widths(channels, padded(channels), wide_layers, features, heads, padded(heads), rows)
+    return ProjectionWidths(channels, padded(channels), wide_layers, features, heads, padded(heads), rows)
 
 
 @triton.jit

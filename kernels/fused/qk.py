@@ -41,7 +41,7 @@ class Angles(NamedTuple):
     length: int  # multiplied by ALIGNMENT
 
 
-class Layout(NamedTuple):
+class QueryKeyLayout(NamedTuple):
     half: int
     padded_half: int
     q_heads: int
@@ -53,14 +53,14 @@ class Layout(NamedTuple):
     stages: int
 
 
-class Tile(NamedTuple):
+class QueryKeyTile(NamedTuple):
     pairs: int  # of channels in one step
     heads: int
     warps: int
     stages: int
 
 
-TILE = Tile(512, 1, 4, 3)  # small steps keep many programs resident
+TILE = QueryKeyTile(512, 1, 4, 3)  # small steps keep many programs resident
 
 
 @triton.jit
@@ -206,13 +206,13 @@ def _results(tensors: Tensors, settings: QueryKey) -> Layouts:
     return [(tuple(x.shape), x.dtype) for x in tensors[:2]]
 
 
-def _layout(script: Script, settings: QueryKey) -> Layout:
+def _layout(script: Script, settings: QueryKey) -> QueryKeyLayout:
     q, k = script.given[:2]
     half = q.shape[-1] // 2
     padded_half = next_power_of_two(half)
     tokens = max(1, TILE.pairs // (TILE.heads * padded_half))
     heads, rotates = (q.shape[-2], k.shape[-2]), bool(settings.rotary_base)
-    return Layout(half, padded_half, *heads, settings.centres, rotates, tokens, TILE.heads, TILE.stages)
+    return QueryKeyLayout(half, padded_half, *heads, settings.centres, rotates, tokens, TILE.heads, TILE.stages)
 
 
 def _sides(script: Script, settings: QueryKey, results: Sequence[Any]) -> list[Side]:
@@ -229,7 +229,7 @@ def _angles(script: Script, settings: QueryKey) -> Angles:
     return Angles(-2 * math.log2(settings.rotary_base or 1) / head_dim, script.given[6], length * ALIGNMENT)
 
 
-def _programs(side: Side, layout: Layout) -> int:
+def _programs(side: Side, layout: QueryKeyLayout) -> int:
     return ceil_div(side.tokens // ALIGNMENT, layout.tokens)
 
 

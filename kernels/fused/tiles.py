@@ -12,7 +12,7 @@ from ..hardware import gpu_of
 _REGISTERS = 65536  # of a multiprocessor
 
 
-class Tile(NamedTuple):
+class FusedTile(NamedTuple):
     tokens: int
     features: int  # of a projection, in one step or one program
     warps: int
@@ -29,19 +29,19 @@ class Tile(NamedTuple):
 
 # By kernel, then by the most channels that the entry serves.
 _HOPPER = {
-    "project": {128: Tile(64, 64, 4, 3, 3), 256: Tile(128, 64, 8, 3)},
-    "input_grad": {128: Tile(64, 32, 4, 4, 3), 256: Tile(128, 64, 8, 4, channels=64)},
-    "weight_grad": {128: Tile(64, 128, 4, 3, 2), 256: Tile(32, 128, 8, 6)},
-    "gate": {128: Tile(64, 64, 4, 2, 3), 256: Tile(64, 32, 4, 3, 2)},
-    "gate_grad": {128: Tile(64, 64, 8, 3, 2), 256: Tile(64, 64, 8, 3)},
+    "project": {128: FusedTile(64, 64, 4, 3, 3), 256: FusedTile(128, 64, 8, 3)},
+    "input_grad": {128: FusedTile(64, 32, 4, 4, 3), 256: FusedTile(128, 64, 8, 4, channels=64)},
+    "weight_grad": {128: FusedTile(64, 128, 4, 3, 2), 256: FusedTile(32, 128, 8, 6)},
+    "gate": {128: FusedTile(64, 64, 4, 2, 3), 256: FusedTile(64, 32, 4, 3, 2)},
+    "gate_grad": {128: FusedTile(64, 64, 8, 3, 2), 256: FusedTile(64, 64, 8, 3)},
 }
 # These fit the 99 KB of shared memory that every supported GPU has.
 _SMALL = {
-    "project": {128: Tile(64, 64, 4, 2), 256: Tile(64, 32, 4, 2)},
-    "input_grad": {128: Tile(64, 32, 4, 3), 256: Tile(64, 32, 8, 3, channels=128)},
-    "weight_grad": {128: Tile(32, 128, 4, 3, 2), 256: Tile(32, 64, 4, 3)},
-    "gate": {128: Tile(64, 32, 4, 3), 256: Tile(64, 32, 8, 3)},
-    "gate_grad": {128: Tile(32, 64, 4, 2, 2), 256: Tile(32, 64, 8, 2)},
+    "project": {128: FusedTile(64, 64, 4, 2), 256: FusedTile(64, 32, 4, 2)},
+    "input_grad": {128: FusedTile(64, 32, 4, 3), 256: FusedTile(64, 32, 8, 3, channels=128)},
+    "weight_grad": {128: FusedTile(32, 128, 4, 3, 2), 256: FusedTile(32, 64, 4, 3)},
+    "gate": {128: FusedTile(64, 32, 4, 3), 256: FusedTile(64, 32, 8, 3)},
+    "gate_grad": {128: FusedTile(32, 64, 4, 2, 2), 256: FusedTile(32, 64, 8, 2)},
 }
 
 
@@ -50,13 +50,13 @@ def padded(size: int) -> int:
     return max(16, next_power_of_two(size))
 
 
-def tile_for(kernel: str, device: torch.device, channels: int, features: int) -> Tile:
+def tile_for(kernel: str, device: torch.device, channels: int, features: int) -> FusedTile:
     table = _HOPPER if gpu_of(device).capability == 90 else _SMALL
     tile = next(tile for most, tile in table[kernel].items() if channels <= most)
     return tile._replace(features=min(tile.features, padded(features)), channels=min(tile.channels, padded(channels)))
 
 
-def walkers(device: torch.device, tile: Tile, tokens: int, jobs: int) -> int:
+def walkers(device: torch.device, tile: FusedTile, tokens: int, jobs: int) -> int:
     """Among how many programs to divide the tokens, so that `jobs` such sets of programs fill the GPU once."""
     slots = gpu_of(device).processors * tile.occupancy
     return max(1, min(slots // jobs, -(-tokens // tile.tokens)))

@@ -11,7 +11,7 @@ import torch
 from fa_modules.core.problem import INPUT_COUNT, Inputs, Options
 
 from ..arguments import View, ceil_div, view_of
-from ..cast.host import Operand, cast_operands, cast_view
+from ..cast.host import CastOperand, cast_operands, cast_view
 from ..family import Backward, Forward, Tangent
 from ..parts.scales import Gradient, Tangents
 from ..plan import Plan
@@ -53,8 +53,8 @@ def _cast_inputs(job: Forward) -> None:
     plan, inputs, call = job.plan, job.plan.inputs, job.call
     if plan.variant.scaled:
         # Centring k shifts each row's scores by a constant, which only a softcap or the log-sum-exp can see.
-        k = Operand(inputs.k, call.k, of_keys=True, centred=not (plan.variant.softcap or plan.variant.lse))
-        q, v = Operand(inputs.q, call.q, of_keys=False), Operand(inputs.v, call.v, of_keys=True)
+        k = CastOperand(inputs.k, call.k, of_keys=True, centred=not (plan.variant.softcap or plan.variant.lse))
+        q, v = CastOperand(inputs.q, call.q, of_keys=False), CastOperand(inputs.v, call.v, of_keys=True)
         cast_operands(plan, call, (q, k, v))
 
 
@@ -116,7 +116,7 @@ def _prepare_backward(tensors: Tensors, options: Options) -> Tensors:
 def _cast_grad_out(job: Backward) -> None:
     if job.plan.variant.scaled:
         cast_operands(
-            job.plan, job.call._replace(hi_lo=job.hi_lo), [Operand(job.grad_out, job.gradient.out, of_keys=False)]
+            job.plan, job.call._replace(hi_lo=job.hi_lo), [CastOperand(job.grad_out, job.gradient.out, of_keys=False)]
         )
 
 
@@ -160,7 +160,7 @@ def _write_tangent(script: Script, options: Options) -> None:
     lse_dot = script.result((*plan.batch_shape, plan.heads, plan.q_len), torch.float32)
     job = Tangent(plan, call, out, tangents, out_dot, lse_dot, checked.new_flags(plan, call))
     if plan.variant.scaled:
-        operands = Operand(q_dot, q, False), Operand(k_dot, k, True), Operand(v_dot, v, True)
+        operands = CastOperand(q_dot, q, False), CastOperand(k_dot, k, True), CastOperand(v_dot, v, True)
         cast_operands(plan, call._replace(hi_lo=job.hi_lo), operands)
     if plan.variant.auto:
         checked.tangent(job)
