@@ -51,6 +51,7 @@ class Attended(NamedTuple):
 
     k_square: tl.tensor
     v_square: tl.tensor
+    k_v_square: tl.tensor  # the mean of their product, which is larger where one token is long in both
     dk_concentration: tl.tensor  # one over the number of keys that make up dk
     dq_concentration: tl.tensor  # the same for dq, where long keys count for more
 
@@ -228,9 +229,10 @@ def gradient_noise(
     logit_scale = scales.logits * 2.0**V.weight_shift
     k_scale = q.longest * call.softmax_scale * logit_scale
     k_per_v = tl.sqrt(_ratio(shared_by_queries, grad_v_terms)) * (k_scale / grad.longest) * ROUNDING
+    k_square_in_dq = tl.maximum(attended.k_square, attended.k_v_square / attended.v_square)
     return GradientNoise(
         _norm(of_logits) * logit_scale,
-        _norm(of_q) * (tl.sqrt(attended.k_square) * k.longest * call.softmax_scale) * logit_scale,
+        _norm(of_q) * (tl.sqrt(k_square_in_dq) * k.longest * call.softmax_scale) * logit_scale,
         _norm(of_k) * k_scale,
         hypot(_norm(of_v), of_mean) * grad.longest,
         tl.where(grad.longest > 0, k_per_v, 0.0),

@@ -60,13 +60,30 @@ def test_a_result_that_cancels_rises(rig, name):
     assert max(rig.errors.values()) < 5e-3
 
 
-def test_keys_that_repeat_exactly_count_as_one(rig):
-    """Half of the values are equal, so their rounding errors add up in dq, where they would otherwise average out."""
-    traits = {"grad.few_tokens": 0.05, "grad.flat": 0.97, "v.centred": 0.97, "v.flat": 0.98, "v.kinds": 0.28}
-    traits |= {"k.flat": 0.62, "k.kinds": 0.92, "k.offset": 0.95, "k.size": 0.29, "runs": 0.68}
-    tensors = search.build([Case(416547, traits)], search.Setting(128, 128), "cpu")
-    inputs = [tensors[name].to(rig.device) for name in ("q", "k", "v", "grad")]
-    rig.check(*inputs, hard=True)
+FOUND_BY_SEARCH = {
+    # Half of the values are equal, so their rounding errors add up in dq, where they would otherwise average out.
+    "equal values": (
+        416547,
+        None,
+        {"grad.few_tokens": 0.05, "grad.flat": 0.97, "v.centred": 0.97, "v.flat": 0.98, "v.kinds": 0.28}
+        | {"k.flat": 0.62, "k.kinds": 0.92, "k.offset": 0.95, "k.size": 0.29, "runs": 0.68},
+    ),
+    # One token has both the longest key and the longest value, and dk, which comes from other rows, doesn't show it.
+    "long key and value": (
+        81112,
+        (4, 4),
+        {"grad.drift": 0.78, "grad.like_keys": 0.46, "grad.quiet": 0.83, "q.few_tokens": 0.85, "q.size": 0.51}
+        | {"k.drift": 0.04, "k.outlier_token": 0.41, "k.quiet": 0.91, "k.size": 0.48}
+        | {"v.outlier_token": 0.56, "v.quiet": 0.3, "v.size": 0.65},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FOUND_BY_SEARCH)
+def test_errors_that_go_together_in_dq(rig, name):
+    seed, window, traits = FOUND_BY_SEARCH[name]
+    tensors = search.build([Case(seed, traits)], search.Setting(128, 128), "cpu")
+    rig.check(*(tensors[x].to(rig.device) for x in ("q", "k", "v", "grad")), hard=True, window=window)
     assert rig.errors["dq"] < 5e-3
 
 
