@@ -19,6 +19,7 @@ Attempt = tuple[nn.Module, Callable[[], Any]]
 MOST_PARAMETERS = 40e6
 LARGEST_IMAGE = 518
 TOKENS = 16
+ATTENTION_NAMES = "Att|GPSA|SHSA|MHSA|MLA"
 
 # Each maps a pattern for the name of a setting to its small value.
 SHALLOW = {
@@ -61,12 +62,15 @@ def _small(settings: dict[str, Any], sizes: dict[str, int]) -> dict[str, Any]:
     return changes
 
 
-def _built(make: Callable[[], nn.Module]) -> nn.Module | None:
+def _built(make: Callable[[], nn.Module], needs_attention: bool = False) -> nn.Module | None:
     """The model with no weight left at zero, which would hide its attention. None if it is large or can't be made."""
     try:
         with torch.device("meta"):
-            if sum(parameter.numel() for parameter in make().parameters()) > MOST_PARAMETERS:
-                return None
+            outline = make()
+        if sum(parameter.numel() for parameter in outline.parameters()) > MOST_PARAMETERS:
+            return None
+        if needs_attention and not any(re.search(ATTENTION_NAMES, type(x).__name__) for x in outline.modules()):
+            return None
         torch.manual_seed(0)
         model = make().to(torch.get_default_dtype()).eval()
     except TimeoutError:
@@ -82,11 +86,11 @@ def _built(make: Callable[[], nn.Module]) -> nn.Module | None:
 def _timm(name: str) -> Iterator[Attempt]:
     sizes = ("atto", "pico", "nano", "xx", "tiny", "_ti", "_t", "xs", "b0", "m0", "s0", "small", "_s", "")
     names = sorted(timm.list_models(module=name), key=lambda x: next(i for i, size in enumerate(sizes) if size in x))
-    for variant in names[:3]:
-        model = _built(functools.partial(timm.create_model, variant))
-        if model is not None and any(re.search("Att|GPSA", type(module).__name__) for module in model.modules()):
-            yield model, functools.partial(model, torch.randn(1, *model.default_cfg["input_size"]))
+    spread = names[3 :: len(names) // 4 + 1]  # some families have attention only in their larger members
+    for variant, changes in itertools.product(names[:3] + spread, ({}, {"depth": 2})):
+        model = _built(functools.partial(timm.create_model, variant, **changes), needs_attention=True)
         if model is not None:
+            yield model, functools.partial(model, torch.randn(1, *model.default_cfg["input_size"]))
             return
 
 
