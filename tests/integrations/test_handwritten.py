@@ -258,6 +258,23 @@ def test_operands_that_change_in_inference(calls):
     assert len(calls) == 1
 
 
+def output_changed_in_place(layer, q, k, v):
+    q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+    return (q @ k.mT * SCALE).softmax(-1).bmm(v).add_(q).unflatten(0, (-1, layers.HEADS))
+
+
+def values_changed_in_place(layer, q, k, v):
+    stream = v.transpose(1, 2).contiguous().transpose(1, 2)
+    stream += layers.plain(layer, q, k, stream)
+    return stream
+
+
+@pytest.mark.parametrize("mix", [output_changed_in_place, values_changed_in_place])
+def test_a_residual_that_is_added_in_place(mix, device, calls):
+    check_swap(*build(mix, device), "auto")
+    assert len(calls) == 1
+
+
 def test_lora_and_restore(calls):
     peft = pytest.importorskip("peft")
     layer, run = build(layers.heads_in_the_batch)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fa_modules.core.torch_internals import without_autocast
+from fa_modules.core.torch_internals import needs_gradient, without_autocast
 from fa_modules.functional import attention
 from fa_modules.integrations.handwritten.products import Product, arranged, permuted
 from fa_modules.integrations.handwritten.steps import Step
@@ -66,13 +66,17 @@ class Fused(NamedTuple):
     def run(self) -> Tensor:
         product = self.product
         channels = [axis for axis in product.axes if axis not in self.weight_axes]
+        # `attention` keeps v and its output for the backward pass. The layer may go on to change either in place, since
+        # a product doesn't keep its output, and often keeps only a copy of v.
+        is_kept = needs_gradient(self.q, self.k, self.v, self.arguments.get("bias"))
         with without_autocast(self.q.device):  # the operands have the dtypes that it gave each product
-            out = attention(self.q, self.k, self.v, **self.arguments)
+            out = attention(self.q, self.k, self.v.clone() if is_kept else self.v, **self.arguments)
         out, dims = self.layout.restored(out, [product.sizes[axis] for axis in channels])
         axes = [*[self.weight_axes[dim] for dim in dims], *channels]
         stored = [*product.memory_order(), self.weight_axes[self.layout.key]]
         out = permuted(out, [axes.index(axis) for axis in stored]).squeeze(-1)
-        return permuted(as_dtype(out, product.dtype).contiguous(), [stored.index(axis) for axis in product.axes])
+        out = out.to(product.dtype, memory_format=torch.contiguous_format, copy=is_kept).contiguous()
+        return permuted(out, [stored.index(axis) for axis in product.axes])
 
     def dropout_mask(self, rewind: Callable[[], None]) -> Tensor:
         """The weights that `run` kept, given a way back to the random state before it.
