@@ -148,6 +148,23 @@ def scaled_after_the_maximum(layer, q, k, v):
     return ((scores - scores.amax(-1, keepdim=True)) * layer.bias[:, :1]).softmax(-1) @ v
 
 
+def _masked_and_lifted(layer, q, k):
+    scores = (q @ k.transpose(2, 3) + layer.bias).masked_fill(~layer.keep[:, None, None], torch.finfo(q.dtype).min)
+    return scores - scores.amax(-1, keepdim=True).detach()
+
+
+def masked_around_the_maximum(layer, q, k, v):
+    return _masked_and_lifted(layer, q, k).masked_fill(_future(q), -1e9).softmax(-1) @ v
+
+
+def masked_then_sharpened_after_the_maximum(layer, q, k, v):
+    return (_masked_and_lifted(layer, q, k) * 2).softmax(-1) @ v
+
+
+def _future(q):
+    return torch.ones(LENGTH, LENGTH, dtype=torch.bool, device=q.device).triu(1)
+
+
 def changed_through_a_view(layer, q, k, v):
     scores = q @ k.transpose(2, 3) * SCALE
     scores.view(-1, LENGTH).mul_(3)
@@ -204,6 +221,8 @@ NEAR_MISSES = {
     capped: "goes through tanh",
     softly_filled: "leaves the masked keys some weight",
     scaled_after_the_maximum: "after subtracting their maximum",
+    masked_around_the_maximum: "both before and after subtracting",
+    masked_then_sharpened_after_the_maximum: "both before and after subtracting",
     changed_through_a_view: "goes through",
     changed_through_data: "goes through data",
     slice_put_back_elsewhere: "goes through a slice",

@@ -35,6 +35,7 @@ class Weights:
         self.terms: list[Term] = []
         self.factors: list[Tensor] | None = None  # of the weights; None until the softmax
         self.key_dim: int | None = None  # known from the softmax, or from the subtraction of its maximum
+        self.may_have_lifted_rows = False  # subtracting the maximum brings a wholly masked row back to zero
         self.slice_bias: Tensor | None = None  # while the steps act on a slice of the scores: what they have added
         if product.addend is not None and product.beta != 0:
             self.terms.append(Term(self._aligned(product.addend), product.beta, False, product.dtype))
@@ -42,6 +43,8 @@ class Weights:
     def take(self, step: Step) -> str | None:
         """Follow one step, or say why not."""
         self.dtype = step.dtype
+        if self.may_have_lifted_rows and self.factors is None and self._would_show_lifted_rows(step):
+            return "it biases, masks or scales its scores both before and after subtracting their maximum"
         if step.kind == "slice":
             self.slice_bias = self.left.new_zeros([1] * len(step.shape))
         elif self.slice_bias is not None:
@@ -62,6 +65,7 @@ class Weights:
             if self.key_dim is not None and self.key_dim != step.value:
                 return "it subtracts a maximum over another axis than that of its softmax"
             self.key_dim, self.factors = step.value, [] if step.kind == "softmax" else None
+            self.may_have_lifted_rows = bool(self.terms)
         elif step.kind == "dropout":
             self.dropout_p = step.value
         elif step.kind == "permute":
@@ -71,6 +75,16 @@ class Weights:
             return obstacle
         self.shape = step.shape
         return None
+
+    def _would_show_lifted_rows(self, step: Step) -> bool:
+        """The terms keep such a row far below zero, where it would swallow another term, or overflow if it grew."""
+        if step.kind != "scale" or step.operand is not None:
+            return step.operand is not None
+        for term in self.terms:
+            limit = torch.finfo(term.dtype).max if term.is_fill else 1  # a bias may hold the lowest number already
+            if term.value != -math.inf and abs(term.value * step.value) > limit:
+                return True
+        return False
 
     def _take_within_slice(self, step: Step, bias: Tensor) -> Tensor | None:
         """The slice's bias after the step. When the slice is put back, that becomes a term with zeros around it."""
