@@ -275,6 +275,17 @@ def test_a_residual_that_is_added_in_place(mix, device, calls):
     assert len(calls) == 1
 
 
+@pytest.mark.parametrize("value", [-1e4, -1e9])
+def test_left_padding_that_is_filled_as_deeply_as_a_causal_bias(value, device, calls):
+    def mix(layer, q, k, v):
+        causal = q.new_full((layers.LENGTH, layers.LENGTH), value).triu(1)
+        scores = (q @ k.mT * SCALE + causal).masked_fill(layer.keep[:, None, None], value)
+        return scores.softmax(-1) @ v
+
+    check_swap(*build(mix, device))
+    assert len(calls) == 1
+
+
 def test_lora_and_restore(calls):
     peft = pytest.importorskip("peft")
     layer, run = build(layers.heads_in_the_batch)

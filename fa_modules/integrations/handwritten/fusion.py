@@ -129,9 +129,11 @@ def fuse(
     others = [dim for dim in range(len(axes)) if dim != key]
     queries = [dim for dim in others if k.shape[dim] == 1 and v.shape[dim] == 1]
     layout = Layout([second.sizes[axis] for axis in axes], [dim for dim in others if dim not in queries], queries, key)
-    bias, keep, flat_rows = bias_and_mask(weights.terms, key)
+    bias, keep, flat_rows, flat_keys = bias_and_mask(weights.terms, key, k.shape[:-1])
     if flat_rows is not None:
         q = torch.where(flat_rows[..., None], 0, q)
+    if flat_keys is not None:
+        k = torch.where(flat_keys[..., None], 0, k)
     arguments = {"scale": weights.scale, "dropout_p": weights.dropout_p, **options}
     if bias is not None:
         arguments["bias"] = layout.scores(bias)

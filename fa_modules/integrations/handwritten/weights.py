@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fa_modules.integrations.handwritten.products import Product, arranged
+from fa_modules.integrations.handwritten.products import Product, arranged, broadcasts_to
 from fa_modules.integrations.handwritten.steps import Step
 
 
@@ -169,26 +169,32 @@ def _compare(first: int, second: int) -> int:
     return 0 if first == second else 1 if first > second else -1
 
 
-def bias_and_mask(terms: list[Term], key: int) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """The bias, the keys to keep, and the rows whose scores no longer depend on q and k.
+class Masking(NamedTuple):
+    bias: Tensor | None = None
+    keep: Tensor | None = None
+    flat_rows: Tensor | None = None  # the queries whose scores no longer depend on q and k
+    flat_keys: Tensor | None = None  # likewise the keys
 
-    A finite fill replaces a score. In a row with nothing higher left, the filled keys share the weight.
-    """
+
+def bias_and_mask(terms: list[Term], key: int, k_shape: tuple[int, ...]) -> Masking:
+    """A finite fill replaces a score. In a row with nothing higher left, the filled keys share the weight."""
     fills = [term for term in terms if term.is_fill]
     if not fills:
-        return _summed(terms), None, None
+        return Masking(_summed(terms))
     hidden = fills[0].tensor
     for term in fills[1:]:
         hidden = hidden | term.tensor
     if all(term.value == -math.inf for term in fills):
-        return _summed([term for term in terms if not term.is_fill]), ~hidden, None
+        return Masking(_summed([term for term in terms if not term.is_fill]), ~hidden)
     if all(term.is_fill and term.value == fills[0].value for term in terms):
         flat_rows = hidden.all(key, keepdim=True)
-        return None, ~hidden | flat_rows, flat_rows
+        return Masking(keep=~hidden | flat_rows, flat_rows=flat_rows)
     bias = _summed(terms)
     assert bias is not None
+    if broadcasts_to(hidden, k_shape):  # exact even where a bias masks the other keys as deeply as the fill
+        return Masking(bias, flat_keys=hidden)
     highest_visible = bias.detach().masked_fill(hidden, -math.inf).amax(key, keepdim=True)
-    return bias, None, highest_visible < bias.detach().amax(key, keepdim=True)
+    return Masking(bias, flat_rows=highest_visible < bias.detach().amax(key, keepdim=True))
 
 
 def _summed(terms: list[Term]) -> Tensor | None:
