@@ -235,6 +235,14 @@ def test_a_returned_map_has_the_dropout_that_the_output_had(backend, device):
     assert (weights @ v - out).norm() < 5e-3 * out.norm()
 
 
+def test_heads_that_share_a_map_share_its_dropout(device):
+    model, (q, k, v) = WithMap(0.5).to(device), torch.randn(3, 2, 1, 5, 8, device=device)
+    swap_attention(model)
+    out, weights = model(q, k, v.repeat(1, 2, 1, 1))
+    torch.testing.assert_close(out[:, 0], out[:, 1])
+    assert weights.clone().shape == (2, 1, 5, 5)
+
+
 def test_the_gradient_of_a_map(calls):
     model, (q, k, v) = WithMap(), torch.randn(3, 2, 5, 8)
     swap_attention(model)

@@ -118,6 +118,10 @@ def fuse(
         return "it adds to its second product in the same call"
     if not all(term.value <= -PADDING_GAP for term in weights.terms if term.is_fill):
         return f"it masks with a value above {-PADDING_GAP:.0f}, which leaves the masked keys some weight"
+    if weights.dropout_p > 0 and any(
+        size != second.sizes[axis] for size, axis in zip(weights.shape, axes, strict=True)
+    ):
+        return "several heads or samples share its attention map, and so one draw of its dropout"
     v = as_dtype(arranged(values, axes, [axis for axis in second.axes if axis not in axes]), second.dtype)
     for factor in weights.factors or ():
         if any(factor.shape[dim] != 1 and k.shape[dim] == v.shape[dim] == 1 for dim in range(len(axes))):
