@@ -63,7 +63,7 @@ def without_poison(x: Tensor, mask: Tensor | None) -> Tensor:
     harmless = torch.linalg.vector_norm(x.detach(), dim=-1).float() < LARGEST_NORM
     keep = mask.bool() | harmless
     is_all_kept = keep.shape == harmless.shape and is_free_to_read(keep) and keep.all()
-    return x if is_all_kept else cleared(x, keep)
+    return x.clone() if is_all_kept else cleared(x, keep)  # a copy either way, so a caller may write `x += block(x)`
 
 
 def shared_bias(pair_bias: Tensor) -> Tensor:

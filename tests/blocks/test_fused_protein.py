@@ -172,3 +172,20 @@ def test_compiled_code_runs_the_same_kernels(name, device, fused_stages):
     actual = results(block, inputs, call=autocast(compiled), mask=mask)
     assert fused_stages.forward == stages_of(name) and sorted(fused_stages.backward) == sorted(stages_of(name))
     torch.testing.assert_close(actual, results(block, inputs, call=autocast(block), mask=mask), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", ["flash", "auto"])
+def test_a_masked_blocks_inputs_may_change_in_place_before_the_backward(backend, device, fused_stages):
+    block, leaves, mask = random_case("row", device, (2, 3))
+    fa_modules.swap_attention(block, backend=backend)
+
+    def residual(m, z, mask):
+        m, z = m.clone(), z.clone()
+        m += autocast(block)(m, z, mask)
+        z.zero_()
+        return m
+
+    exact = in_float64(block)
+    expected = results(exact, [x.double() for x in leaves], call=lambda m, z: m + exact(m, z, mask))
+    assert_close(results(block, leaves, call=residual, mask=mask), expected, tolerance_of(torch.float16))
+    assert bool(fused_stages.backward) == (backend == "flash" or device.type == "cuda")

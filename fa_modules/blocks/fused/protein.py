@@ -12,7 +12,7 @@ from fa_modules.blocks.fused.conditions import HALF, are_readable, kernels_may_r
 from fa_modules.blocks.fused.recomputation import stands_down_again
 from fa_modules.blocks.gated import shared_bias, without_poison
 from fa_modules.core.stages import CHANNEL_STEP, MOST_BIAS_HEADS, MOST_CHANNELS, MOST_TOKENS, Gate, Projection
-from fa_modules.core.torch_internals import autocast_dtype, is_plain
+from fa_modules.core.torch_internals import autocast_dtype, is_plain, needs_gradient
 from fa_modules.functional import attention
 
 _NO_LAYER = (None, None)
@@ -27,6 +27,7 @@ def pair_bias(
     parameters = dtype and _parameters(z, dtype, norm, [layer])
     if not (dtype and parameters and _is_bias_weight(parameters[2], z)):
         return None
+    z = _safe_to_keep(z, mask, parameters)
     if mask is not None:  # a batch size of either may be 1
         z = z.expand(*torch.broadcast_shapes(z.shape[:-1], mask.shape), -1)
     settings = Projection(float(norm.eps), 1, transposed, dtype)
@@ -57,11 +58,17 @@ def attend(
 
     of_norm, of_output, of_projections = parameters[:2], parameters[2:4], [*parameters[4:], *_NO_LAYER][:10]
     settings = Projection(float(norm.eps), layers.c_hidden, down_columns, dtype)
-    q, k, v, gate, *own_bias = _project(settings, x, *of_norm, *of_projections, mask)
+    q, k, v, gate, *own_bias = _project(settings, _safe_to_keep(x, mask, parameters), *of_norm, *of_projections, mask)
     key_mask = mask.mT if mask is not None and down_columns else mask
     attended = attention(q, k, v, key_mask=key_mask, bias=own_bias[0] if own_bias else bias, **options)  # type: ignore[arg-type]
     del q, k, v  # without a backward, nothing else holds them
     return _gate(Gate(down_columns), attended, gate, *of_output, None)[0]
+
+
+def _safe_to_keep(x: Tensor, mask: Tensor | None, parameters: Sequence[Any]) -> Tensor:
+    """The backward reads `x`. Where the layers would keep a copy instead, a caller may write `x += block(x)`."""
+    layers_copy = mask is not None or (x.dtype != torch.float32 and autocast_dtype(x.device) is not None)
+    return x.clone() if layers_copy and needs_gradient(x, *parameters) else x
 
 
 def _compute_dtype(x: Tensor, mask: Tensor | None, options: dict[str, Any]) -> torch.dtype | None:
