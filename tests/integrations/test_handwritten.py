@@ -96,6 +96,17 @@ def test_a_change_that_the_compiler_hides_from_modes(name, of_scores, device, ca
     assert not calls
 
 
+def test_a_gradient_that_a_custom_function_would_lose_is_an_error(device):
+    def mix(layer, q, k, v, prepare=lambda scores: scores):
+        scores = q @ k.mT * SCALE
+        scores[:, 0].add_(layer.bias[0])
+        return layers.Doubling.apply(prepare(scores)).softmax(-1) @ v
+
+    with pytest.raises(RuntimeError, match=r"scores\.clone\(\)"):
+        check_swap(*build(mix, device))
+    check_swap(*build(functools.partial(mix, prepare=torch.clone), device))
+
+
 def test_a_graph_break_between_the_products(device):
     def mix(layer, q, k, v):
         scores = q @ k.mT * SCALE

@@ -98,6 +98,9 @@ class DeferredChain(Chain):
             while self.calls:  # each value is freed after its last use, as it would have been
                 self._make(self.calls.popleft())
         self.recover_dropout = None
+        for reference in self.tensors:
+            if (x := reference()) is not None:
+                x.linked_history = x.slot.value.grad_fn
 
     def _make(self, call: Call) -> None:
         args, kwargs = substituted(call.args, call.kwargs, lambda x: x.value if isinstance(x, Slot) else x)
@@ -157,6 +160,7 @@ class Deferred(Tensor):
     slot: Slot
     node: Any  # the autograd node that `_Link` gave it
     edge: Any  # where a gradient that reaches that node enters the real graph
+    linked_history: Any  # the real tensor's `grad_fn`, as far as that node knows its inputs
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -202,9 +206,11 @@ class Deferred(Tensor):
         if self._was_adopted():
             with torch.enable_grad(), without_subclass_overrides():
                 self.slot.value, self.node = _adopt(self, self.slot), self.grad_fn
+                self.linked_history = self.slot.value.grad_fn
         value = self.slot.value
         if value.requires_grad and (is_unseen or not torch.is_grad_enabled()):
-            self.edge[:] = [get_gradient_edge(value)]  # it may change in place before the backward pass
+            # It may change in place before the backward pass. If it already has, through a view, the link is stale.
+            self.edge[:] = [get_gradient_edge(value) if value.grad_fn is self.linked_history else None]
         return value
 
     def _was_adopted(self) -> bool:
@@ -277,6 +283,7 @@ def _call_on_values(func: Any, name: str, args: Any, kwargs: Any, found: list[De
     for x, node in zip(found, nodes, strict=True):
         if x.slot.value.grad_fn is not node:  # changed in place
             x._link([x.slot.value], [get_gradient_edge(x.slot.value)])
+            x.linked_history = x.slot.value.grad_fn
     return result
 
 
@@ -304,6 +311,12 @@ class _Link(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         if grad is None:
             return (None,) * (2 + len(ctx.targets))
+        if ctx.edge == [None]:
+            raise RuntimeError(
+                "A swapped layer changed its attention scores in place through a view, and then gave them to a custom "
+                "autograd function, so their gradient would be incomplete. Pass that function scores.clone(), or call "
+                "restore_attention on the layer."
+            )
         ctx.chain.compute()
         options = {"retain_graph": True, "create_graph": torch.is_grad_enabled(), "allow_unused": True}
         return None, None, *torch.autograd.grad(ctx.edge or [ctx.slot.value], ctx.targets, [grad], **options)
