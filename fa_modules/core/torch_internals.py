@@ -3,8 +3,10 @@
 Each private name is looked up once, by `private`, with a slower public way to do without it.
 """
 
+import inspect
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar, cast
@@ -62,7 +64,7 @@ _has_global_hooks = private("nn.modules.module._has_any_global_hook", lambda: Tr
 _AS_STOCK = "hand-written attention runs as stock"
 without_subclass_overrides = private("_C.DisableTorchFunctionSubclass", None, _AS_STOCK)
 tensor_without_storage = private("Tensor._make_wrapper_subclass", None, _AS_STOCK)
-_saved_tensors_hooks = private("_C._autograd._top_saved_tensors_default_hooks", None, _AS_STOCK)
+_saved_tensors_hooks = private("_C._autograd._top_saved_tensors_default_hooks", lambda _: None, _AS_STOCK)
 _compile_id = private("_guards.CompileContext.current_compile_id", lambda: None, _AS_STOCK)
 LACKED_BY_HANDWRITTEN = [name for name, consequence in MISSING.items() if consequence == _AS_STOCK]
 _ALLOW_SIDE_EFFECTS = "_disable_side_effect_safety_checks_for_current_subtracer"  # the compiler is imported later
@@ -219,6 +221,18 @@ def saved_tensors_pack_hook() -> Callable[..., Any] | None:
     """What now receives the tensors that autograd saves: a checkpoint, say."""
     hooks = _saved_tensors_hooks(False)
     return None if hooks is None else hooks[0]
+
+
+def checkpoint_record(pack_hook: Any) -> Any:
+    """What the hooks of all passes over a checkpoint without reentry share. None for any other hook."""
+    if getattr(pack_hook, "__module__", None) != "torch.utils.checkpoint":
+        return None
+    for cell in getattr(inspect.unwrap(pack_hook), "__closure__", None) or ():  # the compiler may have wrapped it
+        value = cell.cell_contents
+        record = value() if isinstance(value, weakref.ref) else value
+        if hasattr(record, "recompute_fn"):
+            return record
+    return None
 
 
 def times_changed(x: Tensor) -> int | None:

@@ -5,13 +5,12 @@ pass: a hook that has been removed, as those of `audit` are, or a mode that has 
 """
 
 import functools
-import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
-from fa_modules.core.torch_internals import LACKED_BY_HANDWRITTEN, is_compiling, saved_tensors_pack_hook
+from fa_modules.core.torch_internals import checkpoint_record, is_compiling, saved_tensors_pack_hook
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -26,8 +25,8 @@ def stands_down_again(fuse: Callable[P, T | None]) -> Callable[P, T | None]:
 
     @functools.wraps(fuse)
     def call(*args: P.args, **kwargs: P.kwargs) -> T | None:
-        hook = None if is_compiling() or LACKED_BY_HANDWRITTEN else saved_tensors_pack_hook()
-        record = None if hook is None else _checkpoint_record(hook)
+        hook = None if is_compiling() else saved_tensors_pack_hook()
+        record = None if hook is None else checkpoint_record(hook)
         if record is None:
             return fuse(*args, **kwargs)
         index = next(_calls_of_pass.setdefault(hook, itertools.count()))
@@ -38,15 +37,3 @@ def stands_down_again(fuse: Callable[P, T | None]) -> Callable[P, T | None]:
         return result
 
     return call
-
-
-def _checkpoint_record(hook: Any) -> Any:
-    """What the hooks of a checkpoint without reentry close over. None for any other hook."""
-    if getattr(hook, "__module__", None) != "torch.utils.checkpoint":
-        return None
-    for cell in getattr(inspect.unwrap(hook), "__closure__", None) or ():  # the compiler may have wrapped it
-        value = cell.cell_contents
-        record = value() if isinstance(value, weakref.ref) else value
-        if hasattr(record, "recompute_fn"):
-            return record
-    return None

@@ -38,7 +38,7 @@ from fa_modules.integrations.handwritten.products import PRODUCTS, Product
 from fa_modules.integrations.handwritten.steps import Slot, Step
 
 
-class Call(NamedTuple):
+class DeferredCall(NamedTuple):
     func: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -66,7 +66,7 @@ class DeferredChain(Chain):
             kwargs = {"alpha": product.alpha, "beta": product.beta}
         else:
             args = (args[0], left, right) if product.is_einsum else (left, right)
-        self.calls = deque([Call(func, args, kwargs, self.newest, autocast_dtype(self.device), None)])
+        self.calls = deque([DeferredCall(func, args, kwargs, self.newest, autocast_dtype(self.device), None)])
 
     def defer(self, func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> tuple[Step, Slot] | None:
         noted = self.extend(name, args, kwargs)
@@ -75,7 +75,7 @@ class DeferredChain(Chain):
             if step.operand is not None:
                 args, kwargs = substituted(args, kwargs, lambda x: _as_noted(x, step))
                 self.learned = [*self.learned, step.operand] if step.operand.requires_grad else self.learned
-            self.calls.append(Call(func, args, kwargs, result, autocast_dtype(self.device), step))
+            self.calls.append(DeferredCall(func, args, kwargs, result, autocast_dtype(self.device), step))
         return noted
 
     def attend(self, fused: Fused) -> Tensor:
@@ -102,7 +102,7 @@ class DeferredChain(Chain):
             if (x := reference()) is not None:
                 x.linked_history = x.slot.value.grad_fn
 
-    def _make(self, call: Call) -> None:
+    def _make(self, call: DeferredCall) -> None:
         args, kwargs = substituted(call.args, call.kwargs, lambda x: x.value if isinstance(x, Slot) else x)
         if call.step is not None and call.step.kind == "dropout" and self.recover_dropout is not None:
             factor = self.recover_dropout().to(args[0].dtype) / (1 - call.step.value)
