@@ -179,6 +179,9 @@ def obstacles():
             found["sm110"] = obstacle(1)
         with mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache, CC=f"{cache}/absent"):
             found["no compiler"] = obstacle(2)
+        no_headers = mock.patch("sysconfig.get_paths", return_value={"include": f"{cache}/absent"})
+        with mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache), no_headers:
+            found["no headers"] = obstacle(3)
         with mock.patch.object(ctypes, "CDLL", side_effect=OSError("no such library")):
-            found["no libcuda"] = obstacle(3)
+            found["no libcuda"] = obstacle(4)
         return found

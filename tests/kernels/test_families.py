@@ -89,4 +89,5 @@ def test_a_broken_toolchain_is_a_reason_to_fall_back():
     assert obstacles["healthy"] is None
     assert "upgrade Triton" in obstacles["sm110"]
     assert "C compiler" in obstacles["no compiler"] and "python3-dev" in obstacles["no compiler"]
+    assert "CalledProcessError" in obstacles["no headers"] and "python3-dev" in obstacles["no headers"]
     assert "WSL" in obstacles["no libcuda"]
