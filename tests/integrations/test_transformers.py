@@ -161,17 +161,55 @@ def test_a_model_that_works_on_its_mask_gets_the_dense_one(device):
         assert torch.equal(use(ours), use(dense))
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_change_to_the_mask_in_place_is_kept(mode, device):
-    def show_prefix(layer, args, kwargs):
-        kwargs["attention_mask"][..., :3].fill_(True)
+def assign(mask, prefix):
+    mask[..., :3] = True
 
-    model, run = build("llama", device, implementation="sdpa")
-    model.layers[0].register_forward_pre_hook(show_prefix, with_kwargs=True)
+
+def unite(mask, prefix):
+    mask |= prefix
+
+
+def fill(mask, prefix):
+    mask.masked_fill_(prefix, True)
+
+
+def fill_view(mask, prefix):
+    mask[..., :3].fill_(True)
+
+
+@pytest.mark.parametrize(
+    ("show_prefix", "mode", "compiled"),
+    [(edit, mode, None) for edit in (assign, unite, fill, fill_view) for mode in (torch.no_grad, torch.inference_mode)]
+    + [(edit, torch.enable_grad, "model") for edit in (assign, fill)]
+    + [(assign, torch.no_grad, "first layer"), (fill_view, torch.no_grad, "last layer")],
+)
+def test_a_change_to_the_mask_in_place_is_kept(show_prefix, mode, compiled, device):
+    model, run = build("llama", device, implementation="sdpa", num_hidden_layers=2)
+    prefix = torch.arange(LENGTH, device=device) < 3
+    model.layers[0].register_forward_pre_hook(
+        lambda layer, args, kwargs: show_prefix(kwargs["attention_mask"], prefix), with_kwargs=True
+    )
     with mode():
         expected = run(model)
         swap_attention(model, backend="reference")
+        if compiled:
+            torch.compiler.reset()
+            parts = {"model": model, "first layer": model.layers[0], "last layer": model.layers[-1]}
+            parts[compiled].compile(backend="eager")  # the others can't change a bool mask in place, in stock either
         torch.testing.assert_close(run(model), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_compiled_model_keeps_an_edited_copy_of_its_mask(device):
+    def show_prefix(layer, args, kwargs):
+        mask = kwargs["attention_mask"].clone()
+        mask[..., :3] = True
+        return args, {**kwargs, "attention_mask": mask}
+
+    model, run = build("llama", device, implementation="sdpa")
+    model.layers[0].register_forward_pre_hook(show_prefix, with_kwargs=True)
+    expected = run(model)
+    swap_attention(model, backend="reference")
+    torch.testing.assert_close(run(torch.compile(model, backend="aot_eager")), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_restore_and_a_later_change_of_implementation(device):

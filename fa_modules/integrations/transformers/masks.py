@@ -11,6 +11,9 @@ from fa_modules.core.torch_internals import times_changed
 from fa_modules.integrations.layer import cached
 from fa_modules.integrations.transformers.packing import Texts, texts_from_ids
 
+_OPERATORS = ("getitem", "invert", "eq", "ne", "lt", "gt", "and", "or", "add", "mul", "rmul", "rsub")
+_IN_PLACE_OPERATORS = ("setitem", "iand", "ior", "ixor", "iadd", "imul")
+
 
 class BandMask:
     """A causal or sliding-window mask with padding or packed texts, as arguments of `attention`.
@@ -27,24 +30,35 @@ class BandMask:
         self.is_unpadded = arguments.get("key_mask") is None
         self.shape = (recipe["batch_size"], 1, recipe["q_length"], recipe["kv_length"])
         self._dense: Tensor | None = None
+        self._is_changed = False
 
     def dense(self) -> Tensor:
+        if self._dense is not None:
+            return self._dense
         if torch.compiler.is_compiling():  # a tensor may not outlive the checkpointed region that made it
             return _dense_mask(self.recipe)
-        if self._dense is None:
-            with torch.inference_mode(False):  # or it would not count its changes
-                self._dense = _dense_mask(self.recipe)
+        with torch.inference_mode(False):  # or it would not count its changes
+            self._dense = _dense_mask(self.recipe)
         return self._dense
 
+    def dense_for(self, method: str) -> Tensor:
+        """The tensor on which to call a method. One that works in place needs a tensor that is kept."""
+        if method.strip("_") in _IN_PLACE_OPERATORS or (method.endswith("_") and not method.endswith("__")):
+            self._dense, self._is_changed = self.dense(), True
+        return self.dense()
+
     def as_it_stands(self) -> "BandMask | Tensor":
-        """The dense mask, if someone has changed that in place."""
-        is_changed = self._dense is not None and not torch.compiler.is_compiling() and times_changed(self._dense) != 0
-        return self.dense() if is_changed else self
+        """The dense mask, if someone may have changed that in place."""
+        if self._dense is None:
+            return self
+        # Only the tensor's own count tells of a change through a view, and the compiler can't read that.
+        may_differ = self._is_changed or torch.compiler.is_compiling() or times_changed(self._dense) != 0
+        return self._dense if may_differ else self
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
-        return getattr(self.dense(), name)
+        return getattr(self.dense_for(name), name)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -57,11 +71,11 @@ class BandMask:
 
 
 def _on_dense_mask(operator: str) -> Any:
-    return lambda mask, *operands: getattr(mask.dense(), operator)(*operands)
+    return lambda mask, *operands: getattr(mask.dense_for(operator), operator)(*operands)
 
 
 # Python looks operators up on the class, where `__getattr__` has no say.
-for _name in ("getitem", "invert", "eq", "ne", "lt", "gt", "and", "or", "add", "mul", "rmul", "rsub"):
+for _name in (*_OPERATORS, *_IN_PLACE_OPERATORS):
     setattr(BandMask, f"__{_name}__", _on_dense_mask(f"__{_name}__"))
 
 
