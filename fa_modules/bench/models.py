@@ -15,7 +15,7 @@ from fa_modules.bench.workers import attempt
 
 # For each kind of inputs, how far the swapped model's gradients may lie from those of the stock one, which rounds too.
 TOLERANCES = {"bf16": 0.2, "fp32": 0.03}
-ROUNDS, ROUND_MS = 3, 100.0
+ROUNDS, ROUND_MS = 11, 40.0  # many and short, so that the median passes over the host's pauses
 
 
 class _Pair:
