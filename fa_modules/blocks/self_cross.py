@@ -13,6 +13,7 @@ from fa_modules.blocks.base import (
     cleared,
     position_mask,
 )
+from fa_modules.blocks.fused.linears import project_together
 from fa_modules.blocks.fused.qk import normalize_and_rotate
 from fa_modules.blocks.rotary import rotate
 from fa_modules.core.checks import check_flags, check_positive, check_share
@@ -73,9 +74,10 @@ class _ProjectedAttention(AttentionBlock):
         self, x: Tensor, context: Tensor, rotary_base: float = 0, positions: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v, with the qk norm and, unless its base is 0, the rotary embedding."""
-        q = self.to_q(x).unflatten(-1, (self.heads, self.head_dim))
-        k = self.to_k(context).unflatten(-1, (self.kv_heads, self.head_dim))
-        v = self.to_v(context).unflatten(-1, (self.kv_heads, self.head_dim))
+        together = context is x and project_together(x, (self.to_q, self.to_k, self.to_v), self.attention_options)
+        q, k, v = together or (self.to_q(x), self.to_k(context), self.to_v(context))
+        q = q.unflatten(-1, (self.heads, self.head_dim))
+        k, v = (y.unflatten(-1, (self.kv_heads, self.head_dim)) for y in (k, v))
         norms = [] if self.norm_q is None or self.norm_k is None else [self.norm_q, self.norm_k]
         if not (norms or rotary_base):
             return q, k, v
