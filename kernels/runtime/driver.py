@@ -18,6 +18,9 @@ from .triton_internals import CELL, MAP_BYTES, SCRATCH_PARAMETERS, Function, dev
 
 _MAP_TYPES = {"torch.float16": 6, "torch.float32": 7, "torch.bfloat16": 9}  # CUtensorMapDataType
 _NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
+_MOST_ENCODINGS = 4096
+# A training loop comes back to the same addresses, and copying their tensor maps is cheaper than encoding them.
+_encodings: dict[tuple[Any, ...], bytes] = {}
 
 
 @functools.cache
@@ -59,19 +62,21 @@ class DirectLaunches:
 
     def __init__(self, launches: Sequence[tuple[Function, tuple[int, ...], tuple[Any, ...]]]) -> None:
         self._device, self._current_stream = device_and_stream()
-        self._stream = c_void_p()
+        self._launch, self._stream = libcuda().cuLaunchKernel, c_void_p()
         self._lock = threading.Lock()  # threads share the table, which the driver has copied when a launch returns
-        self._calls: list[tuple[Any, tuple[Any, ...]]] = []
+        self._launches: list[tuple[Any, ...]] = []  # the driver's arguments, like the next
+        self._maps: list[tuple[Any, ...]] = []
         self._packed: list[Any] = []  # all that the calls point into
         leaves = [run_time_leaves(function.is_constant, arguments) for function, _, arguments in launches]
         self._places: dict[tuple[int, int], int] = {}
         self._table = (c_uint64 * sum(map(len, leaves)))()
+        self._map_bytes = MAP_BYTES * sum(len(function.maps) for function, _, _ in launches)
+        self._packed.append(memory := ctypes.create_string_buffer(self._map_bytes + MAP_BYTES))
+        self._first_map = -(-ctypes.addressof(memory) // MAP_BYTES) * MAP_BYTES
         for (function, grid, _), values in zip(launches, leaves, strict=True):
             geometry = (*grid, function.threads, 1, 1, function.shared_memory)
             parameters = self._pack(function, values)
-            self._calls.append(
-                (libcuda().cuLaunchKernel, (c_void_p(function.handle), *geometry, self._stream, parameters, None))
-            )
+            self._launches.append((c_void_p(function.handle), *geometry, self._stream, parameters, None))
 
     def _address_of(self, buffer: Buffer) -> int:
         """Where the table holds the buffer's address."""
@@ -108,9 +113,7 @@ class DirectLaunches:
 
     def _add_map(self, descriptor: Any, block_size: list[int], swizzle: int) -> int:
         """Have each call encode a tensor map, and give its address."""
-        memory = ctypes.create_string_buffer(2 * MAP_BYTES)
-        self._packed.append(memory)
-        aligned = -(-ctypes.addressof(memory) // MAP_BYTES) * MAP_BYTES
+        aligned = self._first_map + MAP_BYTES * len(self._maps)
         buffer, rank = descriptor.base, len(block_size)
         arguments = (
             *(c_void_p(aligned), _MAP_TYPES[str(buffer.dtype)], rank, c_void_p.from_address(self._address_of(buffer))),
@@ -120,8 +123,19 @@ class DirectLaunches:
             _backwards(c_uint32, [1] * rank),
             *(_NO_INTERLEAVE, swizzle, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS),
         )
-        self._calls.append((libcuda().cuTensorMapEncodeTiled, arguments))
+        self._maps.append(arguments)
         return aligned
+
+    def _encode_maps(self, addresses: list[int]) -> None:
+        key = (self, *addresses)
+        if encoded := _encodings.get(key):
+            ctypes.memmove(self._first_map, encoded, self._map_bytes)
+            return
+        for arguments in self._maps:
+            _check(libcuda().cuTensorMapEncodeTiled(*arguments))
+        if len(_encodings) >= _MOST_ENCODINGS:
+            _encodings.clear()  # unlike evicting one entry, this needs no lock
+        _encodings[key] = ctypes.string_at(self._first_map, self._map_bytes)
 
     def __call__(self, tensors: Sequence[Any]) -> None:
         addresses = [tensors[base].data_ptr() + offset for base, offset in self._places]
@@ -129,6 +143,8 @@ class DirectLaunches:
             ensure_context(self._device)
             self._table[: len(addresses)] = addresses
             self._stream.value = self._current_stream(self._device)
-            for function, arguments in self._calls:
-                if status := function(*arguments):
+            if self._maps:
+                self._encode_maps(addresses)
+            for arguments in self._launches:
+                if status := self._launch(*arguments):
                     _check(status)

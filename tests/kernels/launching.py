@@ -43,24 +43,30 @@ def _recording(library, script):
 
 
 def both_ways(capability, *arguments, **keywords):
-    """The launches that we make ourselves, and those of Triton's launcher. The passes run twice, on other memory."""
+    """The launches that we make ourselves, and those of Triton's launcher. The passes run twice, on other memory.
+
+    Each time but the first, a pass then goes back to the memory of its first run.
+    """
     with absent_gpu(capability) as library:
         from fa_modules.kernels.runtime import program
         from tests.kernels.compiling import run_passes
 
-        direct, expected, launcher_for, in_use = [], [], program.launcher_for, []
+        direct, expected, launcher_for = [], [], program.launcher_for
 
         def comparing(script):
             ours, theirs = launcher_for(script), program.through_triton(script)
             assert isinstance(ours, program.DirectLaunches)
 
+            earlier = []  # which also keeps their memory in use
+
             def launch_all(tensors):
-                in_use.append(tensors)
-                for launcher, launches in ((ours, direct), (theirs, expected)):
-                    with _recording(library, script) as recorded:
-                        launcher(tensors)
-                    assert len(recorded) == len(script.launches)
-                    launches += recorded
+                for memory in (tensors, *earlier[:1]):
+                    for launcher, launches in ((ours, direct), (theirs, expected)):
+                        with _recording(library, script) as recorded:
+                            launcher(memory)
+                        assert len(recorded) == len(script.launches)
+                        launches += recorded
+                earlier.append(tensors)
 
             return launch_all
 
