@@ -93,14 +93,12 @@ def backward(
     observer: LateObserver = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """dq, dk, dv and dbias. Unless the arithmetic is "native", the values of q, k and v are not read."""
-    bias = inputs.bias if bias_grad else None
+    bias_grad = bias_grad and inputs.bias is not None
     lse = lse_gradient(inputs, options, saved, grad_lse) if options.return_lse else (None, None)
-    sums = None if bias is None else torch.zeros(bias.shape, dtype=torch.float32, device=bias.device)
-    grad_q, grad_k, grad_v, *flags = run(entry_points.BACKWARD, (*inputs, out, saved, grad_out, *lse, sums), options)
-    if observer and flags:
-        observer(late_heads(inputs, options, saved, flags[0]))
-    grad_bias = None if sums is None else sums.to(bias)
-    return grad_q, grad_k, grad_v, grad_bias
+    results = run(entry_points.BACKWARD, (*inputs, out, saved, grad_out, *lse), (options, bias_grad))
+    if observer and options.arithmetic == "auto":
+        observer(late_heads(inputs, options, saved, results[-1]))
+    return results[0], results[1], results[2], results[3] if bias_grad else None
 
 
 def tangent(

@@ -28,7 +28,10 @@ class Forward(NamedTuple):
 
 
 class Backward(NamedTuple):
-    """The pass "backward" fills `grads` and `gradient.delta`. After it, "bias_grad" adds to `grad_bias`."""
+    """The pass "backward" fills `grads` and `gradient.delta`. After it, "bias_grad" fills `grad_bias`.
+
+    A "backward" may fill `grad_bias` or `gradient.key_norms` on its way, and then returns their names.
+    """
 
     plan: Plan
     call: Call
@@ -36,7 +39,7 @@ class Backward(NamedTuple):
     grad_out: Buffer  # as the caller gave it; `gradient.out` is what attention kernels read
     gradient: Gradient
     grads: tuple[Buffer, Buffer, Buffer]  # dq, dk and dv
-    grad_bias: Buffer | None  # fp32
+    grad_bias: Buffer | None  # in fp32 it is added to, and comes zeroed; see `portable.partial_sums.bias_grad_sums`
     hi_lo: Any  # under "auto", this pass's own `Call.hi_lo`
 
 
@@ -58,6 +61,6 @@ class Family(NamedTuple):
     # The optional fields of `Inputs` and `Options` that it implements. It never sees a call that uses another.
     accepts: frozenset[str]
     # Each adds to `plan.script` the launches for a `Forward`, `Backward` or `Tangent`, in one variant.
-    passes: Mapping[Pass, Callable[[Any, Variant], None]]
+    passes: Mapping[Pass, Callable[[Any, Variant], set[str] | None]]
     # Why it leaves one of its passes to a later family, as in "it needs sm90"; None if it takes it.
     refusal: Callable[[Pass, Plan, Variant], str | None] = lambda kind, plan, variant: None

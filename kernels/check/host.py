@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..arguments import ALIGNMENT, Call, ceil_div
+from ..arguments import ALIGNMENT, Call, ceil_div, next_power_of_two
 from ..family import Backward, Forward, Tangent
 from ..plan import Plan
 from ..runtime.buffers import Buffer
@@ -33,7 +33,7 @@ def _launch(plan: Plan, kernel: Any, programs: int, warps: int, call: Call, *arg
 def _judge(plan: Plan, kernel: Any, call: Call, *arguments: Any) -> None:
     """A program has a head to itself, so the fewer the heads, the more it must read at once."""
     wanted = _fill_gpu(plan)
-    _launch(plan, kernel, 1, 16 if wanted >= 8 else 4 if wanted > 1 else 1, call, *arguments)
+    _launch(plan, kernel, 1, 16 if wanted >= 8 else min(next_power_of_two(wanted), 4), call, *arguments)
 
 
 def check_output(job: Forward) -> None:
@@ -44,9 +44,12 @@ def check_gradients(job: Backward) -> Buffer | None:
     """Gives what `check_bias_grad` needs, if there is a dbias to check. One that all keys share is zero, or dLSE."""
     plan, scratch, heads = job.plan, job.plan.script.scratch, job.plan.samples * job.plan.kv_heads
     mean_k_len = plan.k_len * plan.batches // plan.samples
-    chunks = max(min(MOST_CHUNKS.value, 2 * _fill_gpu(plan), mean_k_len // _LEAST_KEYS_IN_CHUNK), 1)
+    reads_rows = job.gradient.key_norms is None
+    least_keys = _LEAST_KEYS_IN_CHUNK if reads_rows else 4 * _LEAST_KEYS_IN_CHUNK
+    chunks = max(min(MOST_CHUNKS.value, 2 * _fill_gpu(plan), mean_k_len // least_keys), 1)
     sums = KeySums(scratch.take((heads, chunks, SUM_FIELDS.value), torch.float32), chunks * ALIGNMENT)
-    _launch(plan, measure_key_grads, chunks, 4 if _fill_gpu(plan) > 1 else 1, job.call, job.gradient, job.grads, sums)
+    warps = 4 if reads_rows and _fill_gpu(plan) > 1 else 1
+    _launch(plan, measure_key_grads, chunks, warps, job.call, job.gradient, job.grads, sums)
 
     has_bias_grad = job.grad_bias is not None and plan.variant.bias.by_key
     logit_noise = scratch.take((heads,), torch.float32) if has_bias_grad else None

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from ..arguments import Call, read_size
 from ..cast.summary import load_row_squares, load_summary
+from ..parts.operands import key_norms_at
 from ..parts.scales import Gradient, gradient_scales
 from ..parts.sequences import SeqInfo, read_sizes, runs_here, seq_info
 from .noise import Attended
@@ -46,11 +47,29 @@ def _units(call: Call, gradient: Gradient, first: SeqInfo, V: tl.constexpr) -> t
 
 
 @triton.jit
+def _squares(
+    gradient: Gradient,
+    grad: tl.tensor,
+    seq: SeqInfo,
+    keys: tl.tensor,
+    unit: tl.tensor,
+    OF_K: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tensor:
+    """The squared norms of some rows of dk or dv. They are measured here unless the backward has left them."""
+    if gradient.key_norms is None:
+        return row_squares(grad, seq, keys, unit, V.qk.dim if OF_K else V.v.dim, True)
+    else:
+        norms = tl.load(key_norms_at(gradient.key_norms, seq, OF_K) + keys, mask=keys < seq.keys.end, other=0.0)
+        return (norms * (1.0 / unit)) * (norms * (1.0 / unit))
+
+
+@triton.jit
 def measure_key_grads(
     call: Call, gradient: Gradient, grads: tl.tuple, sums: KeySums, V: tl.constexpr, TILE: tl.constexpr
 ) -> None:
     """Heads vary fastest, since they are neighbours in memory."""
-    step: tl.constexpr = TILE // triton.next_power_of_2(max(V.qk.dim, V.v.dim))
+    step: tl.constexpr = TILE // (triton.next_power_of_2(max(V.qk.dim, V.v.dim)) if gradient.key_norms is None else 8)
     sizes, chunks = read_sizes(call.sizes), read_size(sums.chunks)
     kv_heads = sizes.heads // sizes.group
     chunk, sample = tl.program_id(0) // kv_heads % chunks, tl.program_id(0) // kv_heads // chunks
@@ -64,8 +83,8 @@ def measure_key_grads(
             keys = start + tl.arange(0, step)
             k_squares = load_row_squares(call.k, k, seq, keys, True)
             v_squares = load_row_squares(call.v, v, seq, keys, True)
-            dk_squares = row_squares(grads[1], seq, keys, k_unit, V.qk.dim, True)
-            dv_squares = row_squares(grads[2], seq, keys, v_unit, V.v.dim, True)
+            dk_squares = _squares(gradient, grads[1], seq, keys, k_unit, True, V)
+            dv_squares = _squares(gradient, grads[2], seq, keys, v_unit, False, V)
             dk += dk_squares
             dv += dv_squares
             dk_k += dk_squares * k_squares

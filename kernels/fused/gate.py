@@ -10,6 +10,7 @@ from fa_modules.core.stages import Gate
 
 from ..arguments import ceil_div
 from ..host.alignment import as_written
+from ..runtime import flat
 from ..runtime.program import Routine, Tensors
 from ..runtime.script import Script
 from .stage import Layouts, Stage, new_gradients
@@ -29,7 +30,6 @@ from .tokens import (
     token_pointers,
 )
 
-CAST_ELEMENTS = tl.constexpr(1024)
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -42,13 +42,6 @@ class GateWidths(NamedTuple):
 def _widths_of(weight: Any) -> GateWidths:
     channels, features = weight.shape
     return GateWidths(channels, padded(channels), features)
-
-
-@triton.jit
-def cast_weight(weight: tl.tensor, target: tl.tensor, SIZE: tl.constexpr) -> None:
-    offsets = tl.program_id(0) * CAST_ELEMENTS + tl.arange(0, CAST_ELEMENTS)
-    values = tl.load(weight + offsets, mask=offsets < SIZE)
-    tl.store(target + offsets, values.to(target.dtype.element_ty), mask=offsets < SIZE)
 
 
 @triton.jit
@@ -143,8 +136,8 @@ def _write(script: Script, settings: Gate) -> None:
     (out,) = (script.result(*result) for result in _results(script.given, settings))
     widths, shape = _widths_of(weight), attended.shape[:-2]
     if weight.dtype != out.dtype:  # every program reads all of it
-        original, weight, size = weight, script.scratch.take(weight.shape, out.dtype), math.prod(weight.shape)
-        script.launch(cast_weight, (ceil_div(size, CAST_ELEMENTS.value),), original, weight, size, num_warps=4)
+        original, weight = weight, script.scratch.take(weight.shape, out.dtype)
+        flat.copy(script, weight, original)
     tile = tile_for("gate", script.device, widths.channels, widths.features)
     arguments = (attended, gate, weight, bias, strided(out, settings.transposed), token_grid(shape), widths, tile)
     script.launch(gate_and_project, (ceil_div(math.prod(shape), tile.tokens),), *arguments, **tile.options)

@@ -34,11 +34,15 @@ def best_splits(plan: Plan, items: int, steps: int, most: int = 64) -> int:
     return min(counts, key=lambda count: _makespan(items * count, _SPLIT_COST + steps / count, plan.gpu.processors))
 
 
+def _is_band(plan: Plan) -> bool:
+    """Whether a window gives all tiles the same work, but for those at the ends."""
+    sides = (plan.options.window_left, plan.options.window_right)
+    return all(side != UNBOUNDED and 4 * side < plan.k_len for side in sides)
+
+
 def _run(plan: Plan, tiles: int, programs: int) -> int:
     """Where work grows along the sequence, as under a causal mask, a long tile is paired with a short one."""
-    sides = (plan.options.window_left, plan.options.window_right)
-    is_band = all(side != UNBOUNDED and 4 * side < plan.k_len for side in sides)
-    return 2 if plan.variant.window and not (is_band or plan.variant.sparse) and tiles > programs else 1
+    return 2 if plan.variant.window and not (_is_band(plan) or plan.variant.sparse) and tiles > programs else 1
 
 
 def cut_queries(plan: Plan, tile: QueryTile) -> Cut:
@@ -46,7 +50,7 @@ def cut_queries(plan: Plan, tile: QueryTile) -> Cut:
     rows, programs = tile.groups * ROWS, plan.gpu.processors * tile.occupancy
     run = _run(plan, plan.tile_count(plan.q_len, rows), programs)
     items = plan.tile_count(plan.q_len, rows * run)
-    dynamic = plan.variant.sparse or plan.variant.packed or plan.variant.query_mask
+    dynamic = plan.variant.sparse or plan.variant.packed or plan.variant.query_mask or _is_band(plan)
     return Cut(run, items, min(items, programs), dynamic)
 
 
@@ -73,7 +77,7 @@ def cut_keys(plan: Plan, keys: int, may_join_heads: bool) -> Cut:
     whole_group = may_join_heads and group > 1 and splits == 1 and alike and fills_gpu
     if whole_group:
         items //= group
-    dynamic = variant.sparse or variant.packed or variant.query_mask or variant.key_mask
+    dynamic = variant.sparse or variant.packed or variant.query_mask or variant.key_mask or _is_band(plan)
     return Cut(run, items, min(items, programs), dynamic, splits, whole_group)
 
 

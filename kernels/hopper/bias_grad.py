@@ -1,5 +1,6 @@
 """dbias for a bias that the inner batch dimension shares, as rows of an MSA share their pair bias.
 
+It runs where the backward kernel has not made dbias itself, and so computes the scores once more.
 A program keeps a 128 x 128 tile of the bias and of its gradient in registers, and the samples stream past it.
 """
 

@@ -52,39 +52,40 @@ def _refusal_of_pass(kind: tiles.Pass, plan: Plan) -> str | None:
     return None
 
 
+def _from_table(kind: str, plan: Plan, *traits: str) -> Any:
+    tile, bias = tiles.tile_for(kind, plan.variant, traits), plan.inputs.bias
+    return tile if tile is None or bias is None else tiles.fitted(tile, plan.variant, bias.dtype.itemsize, plan.q_len)
+
+
 def _forward_tile(plan: Plan) -> Any:
     variant = plan.variant
     # Three warpgroups have no registers to spare for masks, and their 192 queries don't fit a sparse mask's blocks.
     plain = not (variant.window or variant.sparse or variant.dropout or variant.packed)
     long = plain and not (variant.key_mask or variant.query_mask) and min(plan.q_len, plan.k_len) >= _LONG_SEQUENCE
-    tile = tiles.tile_for("forward", variant, ["short"] if plan.short_keys else ["long"] if long else [])
+    tile = _from_table("forward", plan, *(["short"] if plan.short_keys else ["long"] if long else []))
     return tile._replace(groups=2) if tile and variant.sparse and tile.groups == 3 else tile
 
 
 def _one_pass_tile(plan: Plan) -> Any:
     if plan.variant.lse:  # dq from centred keys would miss what the log-sum-exp adds
         return None
-    tile = tiles.tile_for("backward", plan.variant, ["resident"])
+    tile = _from_table("backward", plan, "resident")
     if tile is not None and plan.q_len <= tile.resident and not plan.variant.packed:
         items = plan.samples * plan.heads
         if items >= 0.7 * ceil_div(items, plan.gpu.processors) * plan.gpu.processors:  # they keep the GPU busy
             return tile
-    return None if plan.options.deterministic else tiles.tile_for("backward", plan.variant, [])
+    return None if plan.options.deterministic else _from_table("backward", plan)
 
 
 def _two_pass_tiles(plan: Plan) -> tiles.TwoPassTiles | None:
-    queries, keys = (tiles.tile_for(kind, plan.variant, []) for kind in ("query_grad", "key_grad"))
+    queries, keys = (tiles.tile_for(kind, plan.variant) for kind in ("query_grad", "key_grad"))
     return tiles.TwoPassTiles(queries, keys) if queries and keys else None
 
 
 def tile_of(kind: tiles.Pass, plan: Plan) -> Any:
     """None where the table has none."""
     if kind == "forward":
-        tile = _forward_tile(plan)
-    elif kind == "backward":
-        tile = _one_pass_tile(plan) or _two_pass_tiles(plan)
-    else:
-        tile = tiles.tile_for(kind, plan.variant, [])
-    if tile is None or plan.inputs.bias is None:
-        return tile
-    return tiles.fitted(tile, plan.variant, plan.inputs.bias.dtype.itemsize, plan.q_len)
+        return _forward_tile(plan)
+    if kind == "backward":
+        return _one_pass_tile(plan) or _two_pass_tiles(plan)
+    return _from_table(kind, plan)

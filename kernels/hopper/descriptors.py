@@ -65,3 +65,14 @@ def sums(plan: Plan, layout: SumLayout, buffers: tuple[Buffer, ...]) -> list[Any
         strides = (4 * plan.q_len * plan.heads * row, 4 * row, 4 * plan.heads * row)
         descriptors.append(_descriptor(buffer, (plan.batches, plan.heads, plan.q_len, row), strides, (ROWS, width)))
     return [*descriptors, None][:2]
+
+
+def key_grads(job: Backward, width: int) -> list[Any]:
+    """dk and dv, in blocks of `width` channels."""
+    plan, descriptors = job.plan, []
+    for grad in job.grads[1:]:
+        row = grad.shape[-1] * grad.itemsize
+        sizes = (plan.batches, plan.kv_heads, plan.k_len, grad.shape[-1])
+        strides = (plan.k_len * plan.kv_heads * row, row, plan.kv_heads * row)
+        descriptors.append(_descriptor(grad, sizes, strides, (ROWS, width)))
+    return descriptors

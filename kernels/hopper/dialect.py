@@ -22,8 +22,10 @@ __all__ = [
     "gl",
     "gluon",
     "mbarrier",
+    "reinterpret",
     "tma_add",
     "tma_load",
+    "tma_store",
     "tma_store_wait",
     "warpgroup_mma",
     "warpgroup_mma_wait",
@@ -37,6 +39,8 @@ def _tma_add_before_3_8(descriptor: Any, coordinates: Any, source: Any, _semanti
 
 
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_add = getattr(tma, "async_atomic_add", _tma_add_before_3_8)
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_store_wait = tma.store_wait

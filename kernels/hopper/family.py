@@ -17,7 +17,7 @@ def _launchers() -> Any:
     return importlib.import_module(".launch", __package__)
 
 
-def _launch(kind: Pass, job: Forward | Backward, variant: Variant) -> None:
+def _launch(kind: Pass, job: Forward | Backward, variant: Variant) -> set[str] | None:
     """With the table's tile, or the largest below it that fits in shared memory."""
     tile = tile_of(kind, job.plan)
     while True:

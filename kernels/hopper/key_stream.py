@@ -12,6 +12,7 @@ from . import tiles
 from .blocks import clear_hidden, fetch, in_stage, matrix_index, new_stages, new_tiles, partly_hidden, visible_columns
 from .dialect import gl, gluon, tma_load
 from .layouts import product_layout
+from .ptx import to_fp32
 from .ring import Ring, claim, new_ring, stage_of
 from .tile_queue import WorkTile
 
@@ -94,7 +95,7 @@ def masked_logits(
     seq, key_start = tile.seq, starts[1]
     rows, columns = positions(products, starts[0], key_start)
     steps = gl.arange(0, products.shape[1], gl.SliceLayout(0, products.type.layout))
-    logits = to_logits(products, scale, bias.to(gl.float32), call, seq, rows, columns, V)[0]
+    logits = to_logits(products, scale, to_fp32(bias), call, seq, rows, columns, V)[0]
     if V.sparse:
         row_steps = gl.arange(0, ROWS, gl.SliceLayout(1, products.type.layout))
         logits = hide_sparse(logits, call, seq, starts, (row_steps, steps), False)

@@ -2,22 +2,18 @@
 
 from typing import Any, NamedTuple
 
-import torch
-
-from ..arguments import ALIGNMENT, Variant, ceil_div, next_power_of_two, one_chunk
+from ..arguments import ALIGNMENT, ceil_div
 from ..family import Backward, Forward
 from ..parts.head_stats import HeadStats
 from ..plan import Plan
-from ..portable.partial_sums import key_grad_parts
-from ..portable.pre_and_post import SumLayout, convert, measure_heads, prepare
+from ..portable.partial_sums import bias_grad_sums
+from ..portable.pre_and_post import measure_heads
 from . import balance, descriptors
-from .backward.kernel import hopper_backward, hopper_key_grad
+from .backward import launch as over_keys
 from .bias_grad import hopper_bias_grad
 from .forward import hopper_forward
-from .miscompile import check_key_registers
 from .query_grad import hopper_query_grad
-from .schedule import Work, zero_counter
-from .sums import Copy, copies_between, plan_sums, sum_buffers
+from .schedule import new_work
 from .tiles import KEY_TILE, ROWS, BiasGradTile, KeyTile, QueryTile, TwoPassTiles, registers
 
 
@@ -30,60 +26,17 @@ class _QueryTiling(NamedTuple):
     loader_registers: int
 
 
-class _KeyTiling(NamedTuple):
-    stages: int  # the first six are a `KeyTile`
-    key_stages: int
-    keys_in_registers: int
-    early_values: int
-    lag: int
-    resident: int
-    whole_group: bool  # a program sums dk and dv over all query heads of its keys
-    key_blocks: int = KEY_TILE // ROWS  # in a tile
-    groups: int = 2
-    registers: int = 240
-    loader_registers: int = 24
-    # The rest is for the one-pass kernel.
-    one_pass: bool = False
-    shares_dq: bool = False  # the two key warpgroups make dq, and there is no third
-    sole_tile: bool = False  # one tile holds all keys, so dq needs no sum
-    dq_registers: int = 0
-    sums: SumLayout | None = None
-    copies: tuple[Copy, ...] = ()
-
-
 class _BiasGradTiling(NamedTuple):
     stages: int
     registers: int
     loader_registers: int
 
 
-def _work(plan: Plan, cut: balance.Cut, stats: HeadStats | None) -> Work:
-    counter = None
-    if cut.dynamic:
-        counter = plan.script.scratch.take((1,), torch.int32)
-        plan.script.launch(zero_counter, (1,), counter, num_warps=1)
-    return Work(cut.items * ALIGNMENT, cut.run * ALIGNMENT, cut.splits * ALIGNMENT, counter, stats and stats.flags)
-
-
 def _over_queries(kernel: Any, plan: Plan, tile: QueryTile, stats: HeadStats | None, *arguments: Any) -> None:
     cut, budget = balance.cut_queries(plan, tile), registers(tile.groups, tile.occupancy)
     tiling = _QueryTiling(tile.groups, tile.keys, tile.stages, tile.q_stages, budget.computing, budget.loading)
-    settings = (_work(plan, cut, stats), plan.variant, tiling)
+    settings = (new_work(plan, cut, stats), plan.variant, tiling)
     plan.script.launch(kernel, (cut.programs,), *arguments, *settings, num_warps=4, maxnreg=budget.at_launch)
-
-
-def _over_keys(
-    kernel: Any, job: Backward, variant: Variant, tiling: _KeyTiling, cut: balance.Cut, stats: HeadStats, *for_dq: Any
-) -> None:
-    plan = job.plan
-    sources = descriptors.backward_operands(job, variant, ROWS, ROWS)
-    sources += [descriptors.bias(plan, job.call, ROWS), *descriptors.vectors(job, ROWS)]
-    at_launch = registers(groups=3 if tiling.dq_registers else 2).at_launch
-    with key_grad_parts(job, variant, cut.splits, tiling.whole_group) as results:
-        arguments = (job.call, job.gradient, results, *sources, *for_dq, _work(plan, cut, stats), variant, tiling)
-        loaded = plan.script.launch(kernel, (cut.programs,), *arguments, num_warps=4, maxnreg=at_launch)
-    if loaded and tiling.keys_in_registers:
-        check_key_registers(loaded.compiled)
 
 
 def forward(job: Forward, tile: QueryTile) -> None:
@@ -95,64 +48,16 @@ def forward(job: Forward, tile: QueryTile) -> None:
     _over_queries(hopper_forward, plan, tile, None, call, (job.out, job.lse), *sources)
 
 
-def _new_stats(job: Backward, variant: Variant) -> HeadStats:
-    scratch, heads = job.plan.script.scratch, (job.plan.samples, job.plan.heads)
-    return HeadStats(scratch.take((*heads, variant.qk.width), job.call.k.data.dtype), scratch.take(heads, torch.int32))
-
-
-def _two_passes(job: Backward, tiles: TwoPassTiles) -> None:
-    plan, variant, stats = job.plan, job.plan.variant, _new_stats(job, job.plan.variant)
-    plan.script.launch(measure_heads, (plan.samples * plan.heads,), job.call, stats, variant)
-
-    sources = descriptors.backward_operands(job, variant, ROWS, tiles.queries.keys)
-    sources.append(descriptors.bias(plan, job.call, tiles.queries.keys))
+def backward(job: Backward, tile: KeyTile | TwoPassTiles) -> set[str]:
+    if isinstance(tile, KeyTile):
+        return over_keys.one_pass(job, tile)
+    plan, stats = job.plan, over_keys.new_stats(job, job.plan.variant)
+    plan.script.launch(measure_heads, (plan.samples * plan.heads,), job.call, stats, plan.variant)
+    sources = descriptors.backward_operands(job, plan.variant, ROWS, tile.queries.keys)
+    sources.append(descriptors.bias(plan, job.call, tile.queries.keys))
     arguments = (job.call, job.gradient, job.out, stats, job.grads[0], *sources)
-    _over_queries(hopper_query_grad, plan, tiles.queries, stats, *arguments)
-
-    key_blocks = 1 if variant.qk.width + variant.v.width > 256 else KEY_TILE // ROWS  # see `backward/wide_head.py`
-    cut = balance.cut_keys(plan, key_blocks * ROWS, may_join_heads=True)
-    _over_keys(hopper_key_grad, job, variant, _KeyTiling(*tiles.keys, cut.whole_group, key_blocks), cut, stats)
-
-
-def _one_pass(job: Backward, tile: KeyTile) -> None:
-    plan, variant, grad_q = job.plan, job.plan.variant, job.grads[0]
-    shares_dq = max(variant.qk.width, variant.v.width) > 80
-    sees_all = not (variant.window or variant.sparse or variant.query_mask or variant.packed)
-    sole_tile = plan.k_len <= KEY_TILE and sees_all and not (shares_dq or tile.resident)
-    sums_on_chip = bool(sole_tile or tile.resident)
-    # Against short keys, dq's accumulator would be most of the memory that a call takes.
-    may_borrow = plan.short_keys and grad_q.itemsize == 2 and not sums_on_chip
-    # A head of 64 + 32 channels gives each warpgroup a chunk of dq as it is. Any other is padded to two of 64.
-    in_halves = shares_dq and (variant.qk.width != 96 or may_borrow)
-    if in_halves:
-        width = next_power_of_two(max(variant.qk.dim, variant.v.dim))
-        variant = variant._replace(qk=one_chunk(variant.qk.dim, width), v=one_chunk(variant.v.dim, width))
-    layout = plan_sums(variant.qk, in_halves, may_borrow)
-
-    cut = balance.whole_heads(plan) if tile.resident else balance.cut_keys(plan, KEY_TILE, may_join_heads=not sole_tile)
-    tiling = _KeyTiling(*tile, cut.whole_group, one_pass=True, shares_dq=shares_dq, sole_tile=sole_tile)
-    tiling = tiling._replace(sums=layout, copies=copies_between(variant.qk, layout.chunks))
-    if max(variant.qk.width, variant.v.width) <= 32:
-        tiling = tiling._replace(registers=200, dq_registers=80, loader_registers=32)
-    elif not shares_dq:
-        tiling = tiling._replace(registers=208, dq_registers=72)
-
-    stats = _new_stats(job, variant)
-    if sums_on_chip:
-        prepare(job, variant, stats)
-        _over_keys(hopper_backward, job, variant, tiling, cut, stats, stats, grad_q, None, None)
-        return
-    sums = sum_buffers(plan, layout, grad_q)
-    prepare(job, variant, stats, sums, layout)
-    _over_keys(hopper_backward, job, variant, tiling, cut, stats, stats, grad_q, *descriptors.sums(plan, layout, sums))
-    convert(job, variant, sums, layout)
-
-
-def backward(job: Backward, tile: KeyTile | TwoPassTiles) -> None:
-    if isinstance(tile, TwoPassTiles):
-        _two_passes(job, tile)
-    else:
-        _one_pass(job, tile)
+    _over_queries(hopper_query_grad, plan, tile.queries, stats, *arguments)
+    return over_keys.second_pass(job, tile.keys, stats)
 
 
 def bias_grad(job: Backward, tile: BiasGradTile) -> None:
@@ -162,5 +67,6 @@ def bias_grad(job: Backward, tile: BiasGradTile) -> None:
     splits = 1 if plan.options.deterministic else balance.best_splits(plan, items, plan.inner)
     budget = registers(groups=2)
     settings = (splits * ALIGNMENT, plan.variant, _BiasGradTiling(*tile, budget.computing, budget.loading))
-    arguments = (job.call, job.gradient, job.grad_bias, *sources, *settings)
-    plan.script.launch(hopper_bias_grad, (items * splits,), *arguments, num_warps=4, maxnreg=budget.at_launch)
+    with bias_grad_sums(job, has_parts=True) as sums:
+        arguments = (job.call, job.gradient, sums, *sources, *settings)
+        plan.script.launch(hopper_bias_grad, (items * splits,), *arguments, num_warps=4, maxnreg=budget.at_launch)

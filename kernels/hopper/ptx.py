@@ -32,6 +32,26 @@ def third_bytes(bits: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def to_fp32(tile: gl.tensor) -> gl.tensor:
+    """For bf16 in one instruction to an element. The compiler takes two for the upper half of a register."""
+    if tile.dtype.is_bf16():
+        steps: gl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+        return gl.inline_asm_elementwise(steps, "=&r,=r,r", [tile], gl.float32, True, 2)
+    else:
+        return tile.to(gl.float32)
+
+
+@gluon.jit
+def column_positions(start: gl.tensor, steps: gl.tensor) -> gl.tensor:
+    """`start + steps` for the columns of a product: one sum for each thread, and constants on top.
+
+    The `mov` hides the sum from the compiler, which would else keep each column's offset in a register over the loop.
+    """
+    own = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [start + (steps & 6)], gl.int32, True, 1)
+    return own + (steps & ~6)
+
+
+@gluon.jit
 def _prefetch(pointers: gl.tensor) -> None:
     addresses = pointers.to(gl.int64, bitcast=True)
     gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], gl.int32, False, 1)
@@ -48,3 +68,39 @@ def prefetch_rows(first_row: gl.tensor, stride: gl.tensor, count: gl.tensor, DIM
             _prefetch(pointers + channel)
         if DIM % line != 0:  # the row may end in one more line
             _prefetch(pointers + (DIM - 1))
+
+
+@gluon.constexpr_function
+def _filled_in(instruction: str, number: int) -> str:
+    return instruction.format(number)
+
+
+@gluon.jit
+def _run(INSTRUCTION: gl.constexpr, NUMBER: gl.constexpr = 0) -> None:
+    gl.inline_asm_elementwise(_filled_in(INSTRUCTION, NUMBER), "=r,~{memory}", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def sleep(NANOSECONDS: gl.constexpr) -> None:
+    _run("nanosleep.u32 {};", NANOSECONDS)
+
+
+@gluon.jit
+def await_bulk_writes(LATER: gl.constexpr) -> None:
+    """Until TMA has written all but the `LATER` last sends. `tma_store_wait` only waits until it has read them."""
+    _run("cp.async.bulk.wait_group {};", LATER)
+
+
+@gluon.jit
+def fence_async_global() -> None:
+    """Orders what TMA does in global memory after the ordinary accesses that this thread knows of."""
+    _run("fence.proxy.async.global;")
+
+
+@gluon.jit
+def load_acquire(pointer: gl.tensor) -> gl.tensor:
+    """An int32, in every thread. What its writers wrote before they released it can be read afterwards."""
+    address = pointer.to(gl.int64, bitcast=True)
+    return gl.inline_asm_elementwise(
+        "ld.acquire.gpu.global.b32 $0, [$1];", "=r,l,~{memory}", [address], gl.int32, False, 1
+    )

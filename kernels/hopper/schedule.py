@@ -5,10 +5,13 @@ An item is a run of tiles of one head, which one program takes. `balance.py` cho
 
 from typing import Any, NamedTuple
 
-from ..arguments import Call, read_size
-from ..parts.head_stats import flags_at
+from ..arguments import ALIGNMENT, Call, read_size
+from ..parts.head_stats import HeadStats, flags_at
 from ..parts.sequences import SeqInfo, locate, read_sizes, runs_here, tiles_per_head
 from ..parts.walk import split_of, walk
+from ..plan import Plan
+from ..runtime.flat import new_counters
+from .balance import Cut
 from .dialect import gl, gluon
 from .tile_queue import TileQueue, WorkTile, post_end, post_tile
 
@@ -23,6 +26,11 @@ class Work(NamedTuple):
     splits: int  # items that share a run, each for a split of the other side
     counter: Any  # a zeroed int32 that deals out the items as programs become free, or None to deal them in turn
     flags: Any  # `HeadStats.flags`, or None
+
+
+def new_work(plan: Plan, cut: Cut, stats: HeadStats | None) -> Work:
+    counter = new_counters(plan.script, 1)[0] if cut.dynamic else None
+    return Work(cut.items * ALIGNMENT, cut.run * ALIGNMENT, cut.splits * ALIGNMENT, counter, stats and stats.flags)
 
 
 @gluon.jit
@@ -105,8 +113,3 @@ def for_each_tile(
         rounds_done += 1
         item = _next_item(work, rounds_done)
     post_end(queue, posted)
-
-
-@gluon.jit
-def zero_counter(counter: gl.tensor) -> None:
-    gl.store(counter, 0)

@@ -75,7 +75,7 @@ def post_end(queue: TileQueue, count: gl.tensor) -> None:
 
 @gluon.jit
 def _read(queue: TileQueue, stage: gl.tensor) -> gl.tensor:
-    return queue.words.index(stage).load(gl.BlockedLayout([queue.words.shape[1]], [32], [4], [0]))
+    return queue.words.index(stage).load(gl.BlockedLayout([queue.words.shape[1]], [32], [gl.num_warps()], [0]))
 
 
 @gluon.jit

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +14,7 @@ TABLE_PATH = Path(__file__).with_name("tiles.json")
 ROWS = 64  # of the matmuls of one warpgroup
 KEY_TILE = 2 * ROWS  # of the backward kernels
 REGISTER_FILE = 512  # registers for each of the 128 threads that a warpgroup has
+_SMALL_BUFFERS = 10_000  # bytes of a backward kernel, for its vectors and for transposing its results
 _RESERVED_BYTES = 1024  # of shared memory, by CUDA for each program
 
 
@@ -35,6 +37,7 @@ class KeyTile(NamedTuple):
     early_values: int  # whether dV starts before dS is known, which takes more registers
     lag: int = 0  # 1 makes dq a step late, which pays where the two warpgroups' shares of it are unequal
     resident: int = 0  # the most queries whose dq is summed in shared memory; 0 sums it in global memory
+    score_stages: int = 2  # of dS, on its way to dq
 
 
 class TwoPassTiles(NamedTuple):
@@ -76,7 +79,7 @@ def table() -> dict[str, dict[str, dict[str, list[int] | None]]]:
     return json.loads(TABLE_PATH.read_text())
 
 
-def tile_for(kind: str, variant: Variant, traits: list[str]) -> Any | None:
+def tile_for(kind: str, variant: Variant, traits: Sequence[str] = ()) -> Any | None:
     """`traits` name rows to prefer to the plain one. A bias takes shared memory, so it has rows of its own."""
     rows = table()["sm90"]
     plain = f"{kind} pairs" if variant.bias.present else kind
@@ -91,14 +94,16 @@ def smaller(tile: Any) -> Any | None:
     if isinstance(tile, TwoPassTiles):
         both = TwoPassTiles(*(smaller(one) or one for one in tile))  # type: ignore[arg-type]
         return None if both == tile else both
+    if isinstance(tile, KeyTile) and tile.score_stages > 2:
+        return tile._replace(score_stages=2)
     return tile._replace(stages=tile.stages - 1) if tile.stages > 2 else None
 
 
 def fitted(tile: Any, variant: Variant, bias_itemsize: int, q_len: int) -> Any:
-    """The table is made for a bias in half precision. An fp32 one takes room from resident rows, or from stages."""
+    """Make room for a bias, from resident rows that the call leaves empty and then from stages. None if that fails."""
     if isinstance(tile, KeyTile) and not _fits(tile, variant, bias_itemsize) and q_len <= tile.resident - KEY_TILE:
         tile = tile._replace(resident=tile.resident - KEY_TILE)
-    while not _fits(tile, variant, bias_itemsize) and smaller(tile):
+    while tile and not _fits(tile, variant, bias_itemsize):
         tile = smaller(tile)
     return tile
 
@@ -111,7 +116,7 @@ def _fits(tile: Any, variant: Variant, bias_itemsize: int) -> bool:
         size = tile.q_stages * rows * query + tile.stages * tile.keys * (token + rows * bias_itemsize)
         return tile.occupancy * (size + _RESERVED_BYTES) <= SHARED_MEMORY[90] + _RESERVED_BYTES
     if isinstance(tile, KeyTile):
-        of_keys = KEY_TILE * (token + query + 2 * 2 * ROWS)  # k and v, centred k, and two stages of dS
+        of_keys = KEY_TILE * (token + query + tile.score_stages * 2 * ROWS)  # k and v, centred k, and dS
         of_queries = tile.stages * ROWS * (token + KEY_TILE * bias_itemsize) + max(tile.resident, ROWS) * 2 * query
-        return of_keys + of_queries <= SHARED_MEMORY[90]
+        return of_keys + of_queries + _SMALL_BUFFERS <= SHARED_MEMORY[90]
     return True

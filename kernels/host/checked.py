@@ -3,13 +3,17 @@
 A derivative changes nothing that the forward saved. It has flags and softmax statistics of its own for the second run.
 """
 
+import contextlib
 from typing import Any
+
+import torch
 
 from ..arguments import Call
 from ..check import host as check
 from ..family import Backward, Forward, Tangent
 from ..plan import Plan
 from ..portable.family import gather_row_statistics
+from ..portable.partial_sums import bias_grad_sums
 from . import families
 from .saved import new_rows
 
@@ -31,11 +35,18 @@ def forward(job: Forward) -> None:
 
 
 def backward(job: Backward) -> None:
+    with contextlib.nullcontext() if job.grad_bias is None else bias_grad_sums(job, has_parts=True) as sums:
+        _backward(job._replace(grad_bias=sums))
+
+
+def _backward(job: Backward) -> None:
     plan, (fp16, hi_lo) = job.plan, job.plan.variants
     again = job._replace(call=_second_run(job))
+    key_norms = plan.script.scratch.take((plan.batches, plan.kv_heads, 2, plan.k_len), torch.float32)
+    with_norms = job._replace(gradient=job.gradient._replace(key_norms=key_norms))
     with plan.script.scratch.lent():
-        families.attend("backward", job, fp16)
-    logit_noise = check.check_gradients(job)
+        filled = families.attend("backward", with_norms, fp16)
+    logit_noise = check.check_gradients(with_norms if "key_norms" in filled else job)
     if job.grad_bias is not None:
         survivors = job._replace(call=job.call._replace(hi_lo=job.hi_lo))
         families.attend("bias_grad", survivors, fp16)

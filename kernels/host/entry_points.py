@@ -18,6 +18,7 @@ from ..plan import Plan
 from ..prepass.block_lists import with_block_lists
 from ..prepass.dropout_mask import fill_dropout_mask
 from ..prepass.spans import fill_spans
+from ..runtime import flat
 from ..runtime.buffers import Buffer
 from ..runtime.program import Routine, Tensors
 from ..runtime.script import Script
@@ -85,12 +86,9 @@ def _likely_backward(tensors: Tensors, forward: Script, options: Options) -> Scr
     out, saved, *lse = forward.results
     padded = (*out.shape[:-1], ceil_div(out.shape[-1], 8) * 8)  # as `readable` pads rows
     grad_out = Buffer(0, out.shape, out.dtype, tuple(math.prod(padded[axis + 1 :]) for axis in range(len(padded))))
-    grad_bias = None
-    if inputs.bias is not None and inputs.bias.requires_grad:
-        grad_bias = Buffer(0, tuple(inputs.bias.shape), torch.float32)
     grad_lse = lse[0] if lse else None  # also stands in for `lse_absmax`, of which only the dtype counts
-    script = Script(forward.device, (*inputs, out, saved, grad_out, grad_lse, grad_lse, grad_bias))
-    _write_backward(script, options)
+    script = Script(forward.device, (*inputs, out, saved, grad_out, grad_lse, grad_lse))
+    _write_backward(script, (options, inputs.bias is not None and inputs.bias.requires_grad))
     return script
 
 
@@ -109,8 +107,13 @@ def _view_for(plan: Plan, tokens: Buffer) -> View:
     return cast_view(plan, *new_cast(plan.script.scratch, tokens, plan.inputs, plan.options))
 
 
-def _prepare_backward(tensors: Tensors, options: Options) -> Tensors:
-    return _prepare_derivative(tensors, options, operands=1)
+def _prepare_backward(tensors: Tensors, settings: tuple[Options, bool]) -> Tensors:
+    return _prepare_derivative(tensors, settings[0], operands=1)
+
+
+def _zero_bias_grad(job: Backward) -> None:
+    if job.grad_bias is not None and job.grad_bias.dtype == torch.float32:
+        flat.zero(job.plan.script, job.grad_bias)
 
 
 def _cast_grad_out(job: Backward) -> None:
@@ -124,19 +127,21 @@ def _differentiate(job: Backward) -> None:
     if job.plan.variant.auto:
         checked.backward(job)
         return
-    families.attend("backward", job, job.plan.variant)
-    if job.grad_bias is not None:
+    filled = families.attend("backward", job, job.plan.variant)
+    if job.grad_bias is not None and "grad_bias" not in filled:
         families.attend("bias_grad", job, job.plan.variant)
 
 
-BACKWARD_STEPS = (_cast_grad_out, _differentiate)
+BACKWARD_STEPS = (_zero_bias_grad, _cast_grad_out, _differentiate)
 
 
-def _write_backward(script: Script, options: Options) -> None:
-    inputs, (out, saved, grad_out, grad_lse, lse_absmax, grad_bias) = _apart(script.given)
+def _write_backward(script: Script, settings: tuple[Options, bool]) -> None:
+    options, wants_bias_grad = settings
+    inputs, (out, saved, grad_out, grad_lse, lse_absmax) = _apart(script.given)
     plan = Plan(script, with_block_lists(script, inputs, options), options)
     gradient = Gradient(_view_for(plan, grad_out), grad_lse, lse_absmax, new_rows(script.scratch, inputs, planes=1))
     grad_q, grad_k, grad_v = (script.result(x.shape, x.dtype) for x in (inputs.q, inputs.k, inputs.v))
+    grad_bias = script.result(inputs.bias.shape, inputs.bias.dtype) if inputs.bias and wants_bias_grad else None
     call = bind(plan, saved)
     job = Backward(
         plan, call, out, grad_out, gradient, (grad_q, grad_k, grad_v), grad_bias, checked.new_flags(plan, call)

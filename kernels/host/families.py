@@ -40,27 +40,24 @@ def first_taker(kind: Pass, plan: Plan) -> Family:
     raise _all_refuse(kind, plan, plan.variant)
 
 
-def attend(kind: Pass, job: Any, variant: Variant) -> None:
-    """Add the launches of one pass to the script. `job` is its `Forward`, `Backward` or `Tangent`."""
+def attend(kind: Pass, job: Any, variant: Variant) -> set[str]:
+    """Add the launches of one pass to the script, and give what it returns. `job` is as in `Family.passes`.
+
+    A family whose kernels don't fit or don't compile adds none, and the next one tries.
+    """
     for family in FAMILIES:
-        if refusal(family, kind, job.plan, variant) is None and _builds(family, kind, job, variant):
-            return
+        if refusal(family, kind, job.plan, variant) is not None:
+            continue
+        try:
+            with job.plan.script.all_or_nothing():
+                return family.passes[kind](job, variant) or set()
+        except Exception as error:  # Gluon is experimental, and a new Triton may break it in any way
+            if family is FAMILIES[-1] or isinstance(error, (torch.OutOfMemoryError, torch.AcceleratorError)):
+                raise
+            if not isinstance(error, OutOfResources):
+                _warn_of_first_failure(family, error)
+                _unbuildable.add((family.name, kind, variant))
     raise _all_refuse(kind, job.plan, variant)
-
-
-def _builds(family: Family, kind: Pass, job: Any, variant: Variant) -> bool:
-    """Add the family's launches. If its kernels don't fit or don't compile, add none, and let the next one try."""
-    try:
-        with job.plan.script.all_or_nothing():
-            family.passes[kind](job, variant)
-    except Exception as error:  # Gluon is experimental, and a new Triton may break it in any way
-        if family is FAMILIES[-1] or isinstance(error, (torch.OutOfMemoryError, torch.AcceleratorError)):
-            raise
-        if not isinstance(error, OutOfResources):
-            _warn_of_first_failure(family, error)
-            _unbuildable.add((family.name, kind, variant))
-        return False
-    return True
 
 
 def _warn_of_first_failure(family: Family, error: Exception) -> None:

@@ -50,3 +50,10 @@ def split_offset(seq: SeqInfo, split: tl.tensor, V: tl.constexpr) -> tl.tensor:
     """The rows of dk or dv that belong to earlier splits of the queries."""
     batches = 1 if V.packed else seq.sizes.samples
     return split.to(tl.int64) * batches * seq.sizes.k_len * seq.sizes.heads
+
+
+@triton.jit
+def key_norms_at(key_norms: tl.tensor, seq: SeqInfo, OF_K: tl.constexpr) -> tl.tensor:
+    """This sample's and head's first key in `Gradient.key_norms`: for dk, or for dv."""
+    head = seq.batch.to(tl.int64) * (seq.sizes.heads // seq.sizes.group) + seq.kv_head
+    return key_norms + (2 * head + (0 if OF_K else 1)) * seq.sizes.k_len + seq.keys.origin

@@ -137,12 +137,16 @@ def _differentiate(
         total, columns = tl.sum(total, 1, keep_dims=True), tl.arange(0, 1)
     matrix = (outer.to(tl.int64) * own_inners + inner) * own_heads + head
     pointers = grad_bias + (matrix * height + rows[:, None]) * width + columns[None, :]
-    tl.atomic_add(pointers, total, mask=(rows[:, None] < height) & (columns[None, :] < width), sem="relaxed")
+    inside = (rows[:, None] < height) & (columns[None, :] < width)
+    if grad_bias.dtype.element_ty.is_fp32():
+        tl.atomic_add(pointers, total, mask=inside, sem="relaxed")
+    else:
+        tl.store(pointers, total, mask=inside)
 
 
 @triton.jit(do_not_specialize=["programs"])
 def attention_bias_grad(call: Call, buffers: tl.tuple, programs: tl.tensor, V: tl.constexpr, T: tl.constexpr) -> None:
-    """`buffers` are the Gradient, a zeroed fp32 dbias and the BiasShape. One split makes the result bit-exact."""
+    """`buffers` are the Gradient, the target of `bias_grad_sums` and the BiasShape. One split is bit-exact."""
     if V.auto and V.parts == 2:
         wanted = tl.where(tl.load(call.hi_lo) != 0, programs, 0)
         for program in range(tl.program_id(0), wanted, tl.num_programs(0)):

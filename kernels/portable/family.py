@@ -12,7 +12,7 @@ from . import tiles
 from .bias_grad import BiasShape, attention_bias_grad
 from .forward import attention_forward
 from .key_grad import attention_key_grad
-from .partial_sums import key_grad_parts
+from .partial_sums import bias_grad_sums, key_grad_parts
 from .query_grad import attention_query_grad
 from .row_statistics import attention_row_statistics
 from .schedule import grid_for
@@ -104,7 +104,8 @@ def _bias_grad(job: Backward, variant: Variant) -> None:
     wanted = _PROGRAMS_PER_PROCESSOR * plan.gpu.processors // tile_count(_tile(plan, "bias_grad", variant))
     splits = 1 if plan.options.deterministic else max(1, min(wanted, plan.inner // inner // _LEAST_STEPS))
     shape = BiasShape(*(size * ALIGNMENT for size in (outer, inner, heads, splits)))
-    _run(plan, "bias_grad", variant, call, (gradient, grad_bias, shape), lambda tile: tile_count(tile) * splits)
+    with bias_grad_sums(job, has_parts=splits > 1) as target:
+        _run(plan, "bias_grad", variant, call, (gradient, target, shape), lambda tile: tile_count(tile) * splits)
 
 
 PORTABLE = Family(

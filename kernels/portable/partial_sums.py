@@ -1,4 +1,4 @@
-"""dk and dv that several programs make a part of: one for each split of the queries, and each head of a group."""
+"""Gradients that several programs make a part of: dk and dv by query split and by head of a group, dbias by sample."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from ..arguments import ALIGNMENT, Call, Variant, next_power_of_two, read_size
 from ..family import Backward
 from ..parts.operands import result_at, split_offset
 from ..parts.sequences import SeqInfo, with_key_heads
+from ..runtime import flat
 from ..runtime.buffers import Buffer
 from .schedule import for_each_tile, grid_for
 
@@ -81,3 +82,17 @@ def key_grad_parts(
     programs, buffers = plan.tile_count(plan.k_len, tiling.own), (*parts, *totals, splits * ALIGNMENT)
     arguments = (job.call.without_scores(), buffers, programs, variant.without_scores(), tiling)
     plan.script.launch(sum_key_grads, grid_for(programs, variant, plan.gpu), *arguments)
+
+
+@contextlib.contextmanager
+def bias_grad_sums(job: Backward, has_parts: bool) -> Iterator[Buffer]:
+    """Where the launches inside leave dbias. They add to a buffer in fp32, which is zeroed, and write any other."""
+    script, total = job.plan.script, job.grad_bias
+    assert total is not None
+    if total.dtype == torch.float32 or not has_parts:
+        yield total
+        return
+    sums = script.scratch.take(total.shape, torch.float32)
+    flat.zero(script, sums)
+    yield sums
+    flat.copy(script, total, sums)

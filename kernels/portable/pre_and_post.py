@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..arguments import Call, Channels, Variant, next_power_of_two, one_chunk
+from ..arguments import Call, Channels, Variant, next_power_of_two, one_chunk, read_size
 from ..family import Backward
 from ..parts.head_stats import HeadStats, store_head_stats
 from ..parts.operands import result_at
@@ -20,6 +20,8 @@ from ..runtime.buffers import Buffer
 from .blocks import load_block, store_result
 from .query_grad import row_deltas
 from .schedule import for_each_tile
+
+_MOST_SPACING = tl.constexpr(4)
 
 
 class SumLayout(NamedTuple):
@@ -33,7 +35,6 @@ class SumLayout(NamedTuple):
 class _RowTiling(NamedTuple):
     own: int
     sums: SumLayout | None
-    head_stats: bool
 
 
 @triton.jit
@@ -59,15 +60,24 @@ def _prepare(
                 places = tl.arange(0, triton.next_power_of_2(T.sums.rows[index]))
                 pointers, inside = _sums_at(buffers[2][index], seq, rows, places, T.sums.rows[index])
                 tl.store(pointers, 0.0, mask=inside)
-    if T.head_stats:
-        if start == 0:
-            store_head_stats(call, buffers[3], seq, V)
+
+
+@triton.jit
+def _measure_head(call: Call, stats: HeadStats, index: tl.tensor, V: tl.constexpr) -> None:
+    sizes = read_sizes(call.sizes)
+    store_head_stats(call, stats, seq_info(call, sizes, index // sizes.heads, index % sizes.heads, V), V)
 
 
 @triton.jit(do_not_specialize=["programs"])
 def prepare_backward(call: Call, buffers: tl.tuple, programs: tl.tensor, V: tl.constexpr, T: tl.constexpr) -> None:
     """`buffers` are the Gradient whose deltas this fills, out, dq's accumulator to zero, and the heads' statistics."""
     for_each_tile(_prepare, programs, 1, call, buffers, False, V, T)
+    if buffers[3] is not None:
+        # A long head's statistics take long, so they fall to early programs. Tiles between them keep DRAM busy.
+        heads = read_size(call.sizes.samples) * read_size(call.sizes.heads)
+        spacing = tl.minimum(programs // heads, _MOST_SPACING)
+        if (tl.program_id(0) % spacing == 0) & (tl.program_id(0) // spacing < heads):
+            _measure_head(call, buffers[3], tl.program_id(0) // spacing, V)
 
 
 @triton.jit
@@ -96,17 +106,13 @@ def convert_query_grad(call: Call, buffers: tl.tuple, programs: tl.tensor, V: tl
 @triton.jit
 def measure_heads(call: Call, stats: HeadStats, V: tl.constexpr) -> None:
     """In place of `prepare_backward`, for a backward that computes its deltas itself."""
-    sizes = read_sizes(call.sizes)
-    seq = seq_info(call, sizes, tl.program_id(0) // sizes.heads, tl.program_id(0) % sizes.heads, V)
-    store_head_stats(call, stats, seq, V)
+    _measure_head(call, stats, tl.program_id(0), V)
 
 
-def _over_rows(
-    plan: Plan, variant: Variant, kernel: Any, call: Call, buffers: Any, sums: SumLayout | None, head_stats: bool
-) -> None:
+def _over_rows(plan: Plan, variant: Variant, kernel: Any, call: Call, buffers: Any, sums: SumLayout | None) -> None:
     rows = min(128, 8192 // next_power_of_two(max(variant.qk.width, variant.v.width) * 2))
     programs = plan.tile_count(plan.q_len, rows)
-    plan.script.launch(kernel, (programs,), call, buffers, programs, variant, _RowTiling(rows, sums, head_stats))
+    plan.script.launch(kernel, (programs,), call, buffers, programs, variant, _RowTiling(rows, sums))
 
 
 def prepare(
@@ -119,9 +125,9 @@ def prepare(
     """Fill the deltas. If they are given, fill `stats` and zero dq's accumulator `sums`."""
     variant = variant._replace(v=one_chunk(variant.v.dim))  # each chunk of a row is a request of its own to the cache
     buffers = (job.gradient, job.out, sums, stats)
-    _over_rows(job.plan, variant, prepare_backward, job.call, buffers, layout, stats is not None)
+    _over_rows(job.plan, variant, prepare_backward, job.call, buffers, layout)
 
 
 def convert(job: Backward, variant: Variant, sums: tuple[Buffer, ...], layout: SumLayout) -> None:
     """Scale dq's accumulator `sums`, and cast it to dq."""
-    _over_rows(job.plan, variant, convert_query_grad, job.call, (job.gradient, sums, job.grads[0]), layout, False)
+    _over_rows(job.plan, variant, convert_query_grad, job.call, (job.gradient, sums, job.grads[0]), layout)

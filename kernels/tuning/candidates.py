@@ -56,9 +56,11 @@ def _key_tiles(entry: TableEntry) -> list[KeyTile]:
     if entry.dim > 80:
         lags = (0, 1) if entry.kind == "backward" else (0,)
         return [KeyTile(stages, 1, 0, 1, lag) for stages in (2, 3, 4) for lag in lags]
-    resident = (512 if entry.dim <= 32 else 256) if entry.has("resident") else 0
     shapes = [(3, 1, 1, 0), (4, 1, 1, 0), (4, 1, 1, 1), (3, 1, 0, 1), (3, 2, 0, 1)]
-    return [KeyTile(*shape, resident=resident) for shape in shapes]
+    if not entry.has("resident"):
+        return [KeyTile(*shape) for shape in shapes]
+    resident = 512 if entry.dim <= 32 else 384 if entry.dim <= 48 else 256
+    return [KeyTile(*shape, 0, resident, score_stages) for shape in [*shapes, (2, 1, 0, 1)] for score_stages in (2, 4)]
 
 
 def _query_tiles(entry: TableEntry) -> list[QueryTile]:
@@ -71,7 +73,7 @@ def _query_tiles(entry: TableEntry) -> list[QueryTile]:
         if entry.dim <= 64:
             shapes += [(3, 128, 3, 2, 1), (1, 128, 2, 2, 2), (1, 64, 3, 2, 3)]
         if entry.dim <= 32:
-            shapes += [(2, 64, 3, 2, 2), (1, 64, 3, 2, 4)]
+            shapes += [(2, 64, 3, 2, 2), (1, 64, 3, 2, 4), (1, 64, 4, 2, 3)]
     return [QueryTile(*shape) for shape in shapes]
 
 

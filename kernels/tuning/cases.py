@@ -69,7 +69,7 @@ def run_case(entry: TableEntry, device: str) -> None:
         key_mask = torch.arange(k_len, device=device) < lengths[:, None]
     inputs = Inputs(q, k, v, bias, key_mask=key_mask)
     options = Options(entry.dim**-0.5, "fp32" if entry.has("hi_lo") else "native", dtype)
-    two_passes = entry.family == "hopper" and entry.kind in ("query_grad", "key_grad")
+    two_passes = entry.family == "hopper" and entry.kind in ("query_grad", "key_grad", "bias_grad")
     options = options._replace(portable=entry.family == "portable", return_lse=two_passes)
     if entry.dim > 256 and entry.kind in ("query_grad", "key_grad"):  # only packed calls bring these kernels such heads
         offsets = torch.arange(batch + 1, device=device) * q_len
@@ -79,4 +79,4 @@ def run_case(entry: TableEntry, device: str) -> None:
     if entry.kind == "tangent":
         api.tangent(inputs, options, out, saved, q, k, v, bias)
     elif entry.kind != "forward":
-        api.backward(inputs, options, out, saved, grad_out, lse, entry.kind == "bias_grad")
+        api.backward(inputs, options, out, saved, grad_out, lse, entry.kind in ("backward", "bias_grad"))

@@ -23,6 +23,22 @@ def rig(request, device, kernel_calls):
 
 
 @pytest.fixture
+def launched(monkeypatch):
+    """The names of the kernels that the test's calls launch."""
+    from fa_modules.kernels.runtime import program
+
+    names, launcher_for = set(), program.launcher_for
+
+    def noting(script):
+        names.update(launch.kernel.__name__ for launch, _ in script.launches)
+        return launcher_for(script)
+
+    monkeypatch.setattr(program, "_programs", {})
+    monkeypatch.setattr(program, "launcher_for", noting)
+    return names
+
+
+@pytest.fixture
 def prepasses(monkeypatch):
     """Makes the pre-pass of a bool mask pay at any size, and counts the passes that get it."""
     from fa_modules.kernels.prepass import block_lists

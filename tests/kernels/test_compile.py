@@ -20,7 +20,8 @@ EVERY_OPTION = {
 HOPPER_CALLS = {
     "pair-bias": {"dim": 32, "batch": [66], "tensors": [*PADDING, "bias"]},
     "packed-dropout": {"dim": 72, "batch": [], "tensors": [*PACKED, "seed"], "dropout_p": 0.1},
-    "causal": {"dim": 128, "window_right": 0},
+    "causal": {"dim": 128, "batch": [66], "window_right": 0},
+    "cast": {"dim": 64, "batch": [33], "arithmetic": "fp16"},
     "sparse-96": {"dim": 96, "tensors": ["sparse_mask"]},
     "short-keys": {"dim": 40, "lengths": [512, 77], "tensors": ["key_mask"]},
     "borrowed-sums": {"dim": 56, "lengths": [1024, 200]},
@@ -65,13 +66,13 @@ class TestBothTritons:
         kernels = uninterpreted("compiling.kernels_of", 90, oldest=oldest, **call)
         assert "hopper_backward" in kernels
         assert "hopper_forward" in kernels or "lengths" in call
-        assert ("hopper_bias_grad" in kernels) == ("bias" in call.get("tensors", ()))
+        assert not any(kernel.endswith("bias_grad") for kernel in kernels)  # the backward makes that too
 
     @pytest.mark.parametrize("call", TWO_PASS_CALLS.values(), ids=TWO_PASS_CALLS)
     def test_two_pass_backward_compiles(self, oldest, call):
-        assert {"hopper_query_grad", "hopper_key_grad"} <= set(
-            uninterpreted("compiling.kernels_of", 90, oldest=oldest, **call)
-        )
+        kernels = uninterpreted("compiling.kernels_of", 90, oldest=oldest, **call)
+        assert {"hopper_query_grad", "hopper_key_grad"} <= set(kernels)
+        assert ("hopper_bias_grad" in kernels) == ("bias" in call["tensors"])
 
 
 def test_keys_that_share_registers_with_weights_are_noticed():

@@ -183,3 +183,87 @@ def test_many_short_sequences_without_padding(rig, length, dim):
 @pytest.mark.parametrize("dim", [40, 64])
 def test_long_sequences_take_three_warpgroups(rig, dim):
     _repeat(rig, [rig.randn(1, 2100, 16, dim) for _ in "qkv"], {})
+
+
+def _many_tiles(rig, dim, kv_heads=8):
+    """Several rounds of tiles, with ragged ends."""
+    return rig.qkv(700, 650, batch=(20,), heads=8, kv_heads=kv_heads, dim=dim)
+
+
+def _holed(rig):
+    return {"key_mask": rig.pattern(650, *["1", "1110", "1000000", "01101", "0"] * 4)}
+
+
+@only("bfloat_inputs", "auto", families=HOPPER)
+@pytest.mark.parametrize(
+    ("dim", "kv_heads", "options"),
+    [
+        (64, 8, _holed),
+        (72, 8, lambda rig: {}),
+        (96, 8, lambda rig: {"causal": "top_left"}),
+        (112, 8, _holed),
+        (128, 8, lambda rig: {"window": (100, 20)}),
+        (128, 4, lambda rig: {}),
+    ],
+    ids=["64-padded", "72", "96-causal", "112-padded", "128-window", "128-grouped"],
+)
+def test_spare_warps_zero_and_cast_dq(rig, dim, kv_heads, options, launched):
+    qkv, options = _many_tiles(rig, dim, kv_heads), options(rig)
+    rig.check(*qkv, **options)
+    assert "cast_leftovers" in launched
+    _repeat(rig, qkv, options)
+
+
+@only("auto", families=HOPPER)
+def test_spare_warps_pass_over_the_heads_that_rose(rig, launched):
+    q, k, v = _many_tiles(rig, 72)
+    q[::3, :, ::2] *= 30
+    with fa_modules.track_precision() as usage:
+        rig.check(q, k, v, hard=True)
+    assert usage.split_heads == 7 * 4
+    assert "cast_leftovers" in launched
+
+
+@only("bfloat_inputs", families=HOPPER)
+def test_backward_passes_that_share_the_gpu_wait_for_no_program_that_has_not_started(rig, launched):
+    calls = [(*_many_tiles(rig, 72), rig.randn(20, 700, 8, 72)) for _ in range(4)]
+    streams, results = [torch.cuda.Stream(priority=-(index % 2)) for index in range(len(calls))], {}
+    rig.run(*calls[0])
+    torch.cuda.synchronize()
+    for _ in range(20):
+        for stream, call in zip(streams, calls, strict=True):
+            with torch.cuda.stream(stream):
+                results[stream] = rig.run(*call)
+    torch.cuda.synchronize()
+    for stream, call in zip(streams, calls, strict=True):
+        Truth(*call).assert_promise(results[stream], rig.mode)
+    assert "cast_leftovers" in launched
+
+
+@only("half_inputs", "bfloat_inputs", "fp16", families=HOPPER)
+@pytest.mark.xdist_group("bias_from_backward")
+@pytest.mark.parametrize(
+    ("bias_shape", "length", "dim"),
+    [((1, 1, 4), 200, 32), ((2, 1, 1), 384, 48), ((2, 33, 4), 136, 32), ((1, 33, 4), 648, 64)],
+    ids=["shared", "shared_by_heads", "own", "long"],
+)
+def test_the_backward_makes_the_bias_gradient_too(rig, bias_shape, length, dim, launched):
+    qkv, options = _inputs(rig, (2, 33), length - 3, length, heads=4, dim=dim)
+    rig.check(*qkv, bias=rig.randn(*bias_shape, length - 3, length).requires_grad_(), **options)
+    assert "hopper_backward" in launched
+    assert not any(name.endswith("bias_grad") for name in launched)
+
+
+@only("auto", families=HOPPER)
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_norms_that_the_backward_leaves_raise_the_same_heads(rig, deterministic):
+    """The portable kernels leave none, so there the check reads dk and dv. Centring dO makes dv cancel."""
+    q, k, v = rig.qkv(600, batch=(2,), heads=4)
+    grad_out = rig.randn(*q.shape)
+    q[:, :, 1] *= 0.01
+    grad_out[:, :, 1] -= grad_out[:, :, 1].mean(1, keepdim=True)
+    for backend in ("flash", "portable"):
+        rig.family, rig.settings["backend"] = ("hopper" if backend == "flash" else backend), backend
+        with fa_modules.track_precision() as usage:
+            rig.check(q, k, v, grad_out, hard=True, deterministic=deterministic)
+        assert (usage.split_heads, usage.late_heads) == (2, 2)

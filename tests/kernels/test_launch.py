@@ -14,7 +14,7 @@ import itertools
 import fa_modules as fa
 from fa_modules.kernels.runtime import program, triton_internals
 from fa_modules.kernels.runtime.buffers import Buffer, leaves_of
-from tests.kernels.test_compile import EVERY_OPTION, HOPPER_CALLS
+from tests.kernels.test_compile import EVERY_OPTION, HOPPER_CALLS, TWO_PASS_CALLS
 from tests.kernels.uninterpreted import both_tritons, uninterpreted
 
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler for the stand-in driver")
@@ -26,7 +26,8 @@ needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C co
     ("capability", "call", "kernel"),
     [
         pytest.param(80, EVERY_OPTION, "attention_tangent", id="every-option"),
-        pytest.param(90, HOPPER_CALLS["pair-bias"], "hopper_bias_grad", id="pair-bias"),
+        pytest.param(90, TWO_PASS_CALLS["lse"], "hopper_bias_grad", id="pair-bias"),
+        pytest.param(90, HOPPER_CALLS["causal"], "cast_leftovers", id="upkeep"),
         pytest.param(90, HOPPER_CALLS["packed-dropout"], "hopper_backward", id="packed-dropout"),
     ],
 )

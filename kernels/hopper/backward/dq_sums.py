@@ -16,22 +16,25 @@ from ..blocks import new_stages, new_tiles, partly_hidden, zero_accumulator, zer
 from ..dialect import barrier, fence_async_shared, gl, gluon, tma_add, tma_store_wait, warpgroup_mma, warpgroup_mma_wait
 from ..layouts import copy_layout, product_layout, resident_layout
 from ..results import store_result
-from ..ring import Ring, new_ring, receive, release
+from ..ring import Ring, new_ring, receive, release, stage_of
 from ..tile_queue import WorkTile, has_tile, take_tile
+from .bias_output import output_bias_grad
 from .query_stream import ROWS, Buffers, group_members, member_seq, opaque_zero
+from .upkeep import Upkeep, await_zeroed, report_added
 
 KEYS = gl.constexpr(tiles.KEY_TILE)
-_SCORE_STAGES = gl.constexpr(2)
 
 
 class DqSums(NamedTuple):
-    grad_scores: gl.shared_memory_descriptor  # [stage, key, query]
+    grad_scores: gl.shared_memory_descriptor  # [stage, key, query], or transposed if dbias is made of it
     ring: Ring
     centred_k: gl.tuple
     stats: HeadStats
     on_chip: gl.tuple  # the resident sums, or one step's dq on its way to global memory
     targets: gl.tuple  # descriptors of the sums in global memory
     result: gl.tensor  # dq itself, where there are none
+    upkeep: Upkeep  # these two serve only under `T.upkeep`
+    zeroed_ring: Ring  # holds no data: a tile's sums are zeroed, and later the tile has added to them
 
 
 @gluon.jit
@@ -40,7 +43,9 @@ def _resident_chunk(WIDTH: gl.constexpr, T: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def new_sums(DTYPE: gl.constexpr, stats: HeadStats, targets: gl.tuple, result: gl.tensor, T: gl.constexpr) -> DqSums:
+def new_sums(
+    DTYPE: gl.constexpr, stats: HeadStats, targets: gl.tuple, result: gl.tensor, upkeep: Upkeep, T: gl.constexpr
+) -> DqSums:
     centred_k = new_stages(DTYPE, 1, KEYS, T.sums.chunks)
     if T.resident:
         on_chip = ()
@@ -48,8 +53,25 @@ def new_sums(DTYPE: gl.constexpr, stats: HeadStats, targets: gl.tuple, result: g
             on_chip += (_resident_chunk(T.sums.chunks.widths[index], T),)
     else:
         on_chip = centred_k if T.sole_tile else new_stages(gl.float32, 1, ROWS, T.sums.chunks)
-    ring = new_ring(_SCORE_STAGES, 2 if T.shares_dq else 1, 2)
-    return DqSums(new_tiles(DTYPE, _SCORE_STAGES, KEYS, ROWS), ring, centred_k, stats, on_chip, targets, result)
+    makers: gl.constexpr = 2 if T.shares_dq else 1  # of dq
+    grad_scores = new_tiles(DTYPE, T.score_stages, ROWS if T.bias_grad else KEYS, KEYS if T.bias_grad else ROWS)
+    ring = new_ring(T.score_stages, makers, 2)
+    in_background = (upkeep, new_ring(2, makers)) if T.upkeep else (result, ring)
+    return DqSums(grad_scores, ring, centred_k, stats, on_chip, targets, result, *in_background)
+
+
+@gluon.jit
+def store_scores(dq: DqSums, stage: gl.tensor, grad_scores: gl.tensor, GROUP: gl.constexpr, T: gl.constexpr) -> None:
+    """A key warpgroup's half of dS, which comes as `[key, query]`."""
+    if T.bias_grad:
+        dq.grad_scores.index(stage).slice(GROUP * ROWS, ROWS, dim=1).store(grad_scores.permute((1, 0)))
+    else:
+        dq.grad_scores.index(stage).slice(GROUP * ROWS, ROWS).store(grad_scores)
+
+
+@gluon.jit
+def _scores_by_query(dq: DqSums, stage: gl.tensor, T: gl.constexpr) -> gl.tensor:
+    return dq.grad_scores.index(stage) if T.bias_grad else dq.grad_scores.index(stage).permute((1, 0))
 
 
 @gluon.jit
@@ -106,14 +128,14 @@ def centre_keys(
 
 
 @gluon.jit
-def _start_chunk(dq: DqSums, stage: gl.tensor, zero: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+def _start_chunk(dq: DqSums, grad_scores: gl.tensor, zero: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
     """A chunk of 64 channels is made transposed: stored that way, it meets no bank conflicts."""
-    grad_scores, keys = dq.grad_scores.index(stage), dq.centred_k[INDEX].index(zero)
+    keys = dq.centred_k[INDEX].index(zero)
     total = zeros(ROWS, keys.shape[1])
     if keys.shape[1] == ROWS:
-        pending = warpgroup_mma(keys.permute((1, 0)), grad_scores, total, use_acc=False, is_async=True)
+        pending = warpgroup_mma(keys.permute((1, 0)), grad_scores.permute((1, 0)), total, use_acc=False, is_async=True)
     else:
-        pending = warpgroup_mma(grad_scores.permute((1, 0)), keys, total, use_acc=False, is_async=True)
+        pending = warpgroup_mma(grad_scores, keys, total, use_acc=False, is_async=True)
     return pending
 
 
@@ -144,10 +166,10 @@ def _send(dq: DqSums, seq: SeqInfo, start: gl.tensor, FIRST: gl.constexpr, STOP:
 
 
 @gluon.jit
-def start_share(dq: DqSums, count: gl.tensor, exists: gl.tensor, SHARE: gl.constexpr) -> gl.tensor:
+def start_share(dq: DqSums, count: gl.tensor, exists: gl.tensor, SHARE: gl.constexpr, T: gl.constexpr) -> gl.tensor:
     """Begin a key warpgroup's chunk of dq. Unless the step `exists`, the result is rubbish."""
     zero = opaque_zero(count + 1)
-    return _start_chunk(dq, receive(dq.ring, count, exists) + zero, zero, SHARE)
+    return _start_chunk(dq, _scores_by_query(dq, receive(dq.ring, count, exists) + zero, T), zero, SHARE)
 
 
 @gluon.jit
@@ -169,9 +191,9 @@ def send_share(
 
 @gluon.jit
 def _send_step(dq: DqSums, seq: SeqInfo, start: gl.tensor, count: gl.tensor, V: gl.constexpr, T: gl.constexpr) -> None:
-    stage = receive(dq.ring, count)
+    grad_scores = _scores_by_query(dq, stage_of(dq.ring, count), T)
     for index in gl.static_range(len(dq.centred_k)):
-        pending = _start_chunk(dq, stage, opaque_zero(count), index)
+        pending = _start_chunk(dq, grad_scores, opaque_zero(count), index)
         if index == 0:
             _await_last_send()
         _stage_chunk(warpgroup_mma_wait(0, deps=[pending]), dq.on_chip[index], seq, start, V)
@@ -180,8 +202,8 @@ def _send_step(dq: DqSums, seq: SeqInfo, start: gl.tensor, count: gl.tensor, V: 
 
 
 @gluon.jit
-def _add_step(dq: DqSums, start: gl.tensor, count: gl.tensor) -> None:
-    grad_scores = dq.grad_scores.index(receive(dq.ring, count)).permute((1, 0))
+def _add_step(dq: DqSums, start: gl.tensor, count: gl.tensor, T: gl.constexpr) -> None:
+    grad_scores = _scores_by_query(dq, stage_of(dq.ring, count), T)
     for index in gl.static_range(len(dq.centred_k)):
         sums, keys = dq.on_chip[index].index(start // ROWS), dq.centred_k[index].index(opaque_zero(count))
         sums.store(warpgroup_mma(grad_scores, keys, sums.load(product_layout(keys.shape[1]))))
@@ -190,9 +212,9 @@ def _add_step(dq: DqSums, start: gl.tensor, count: gl.tensor) -> None:
 
 @gluon.jit
 def _write_step(
-    dq: DqSums, seq: SeqInfo, start: gl.tensor, count: gl.tensor, scales: gl.tuple, V: gl.constexpr
+    dq: DqSums, seq: SeqInfo, start: gl.tensor, count: gl.tensor, scales: gl.tuple, V: gl.constexpr, T: gl.constexpr
 ) -> None:
-    grad_scores = dq.grad_scores.index(receive(dq.ring, count)).permute((1, 0))
+    grad_scores = _scores_by_query(dq, stage_of(dq.ring, count), T)
     chunks = ()
     for index in gl.static_range(len(V.qk.widths)):
         keys, total = dq.centred_k[index].index(opaque_zero(count)), zeros(ROWS, V.qk.widths[index])
@@ -222,7 +244,7 @@ def _write_sums(dq: DqSums, seq: SeqInfo, scales: gl.tuple, V: gl.constexpr) -> 
 @gluon.jit
 def sum_query_grad(shared: gl.tuple, V: gl.constexpr, T: gl.constexpr) -> None:
     """The third warpgroup."""
-    call, gradient, _, buffers, dq = shared
+    call, gradient, results, buffers, dq = shared
     if T.resident:
         for place in range(T.resident // ROWS):
             _clear_sums(dq, place, V)
@@ -235,13 +257,19 @@ def sum_query_grad(shared: gl.tuple, V: gl.constexpr, T: gl.constexpr) -> None:
             centre_keys(call, tile, buffers, receive(buffers.key_ring, key_count), dq, 0, V, T)
             release(buffers.key_ring, key_count)
             key_count += 1
+        if T.upkeep:
+            await_zeroed(dq.zeroed_ring, taken, T)
         for member in range(group_members(seq, T)):
             for step in range(tile.first, tile.last):
                 start = visit_start(tile.route, step, ROWS, V.query_mask)
+                stage = receive(dq.ring, count)
+                if T.bias_grad:
+                    grad_scores = _scores_by_query(dq, stage, T)
+                    output_bias_grad(results[2], grad_scores, scales[1], member_seq(seq, member), start, tile.start)
                 if T.sole_tile:
-                    _write_step(dq, seq, start, count, scales, V)
+                    _write_step(dq, seq, start, count, scales, V, T)
                 elif T.resident:
-                    _add_step(dq, start, count)
+                    _add_step(dq, start, count, T)
                 else:
                     _send_step(dq, member_seq(seq, member), start, count, V, T)
                 count += 1
@@ -256,4 +284,6 @@ def sum_query_grad(shared: gl.tuple, V: gl.constexpr, T: gl.constexpr) -> None:
                 _write_sums(dq, seq, scales, V)
                 tiles_summed = 0
         taken += 1
+    if T.upkeep:
+        report_added(dq.zeroed_ring, taken, T)
     tma_store_wait(0)

@@ -1,4 +1,4 @@
-"""The two kernels' entry points. `results` are dk and dv."""
+"""The two kernels' entry points. `results` are dk and dv, and a `View` of dbias if the kernel makes that too."""
 
 from ...arguments import Call
 from ...parts.head_stats import HeadStats
@@ -10,6 +10,7 @@ from ..schedule import Work
 from .dq_sums import new_sums, sum_query_grad
 from .key_grad import key_grad
 from .query_stream import load, new_buffers
+from .upkeep import Upkeep, cast_behind, zero_ahead
 from .wide_head import new_handover, one_gradient
 
 
@@ -29,10 +30,13 @@ def hopper_backward(
     bias: gl.tensor,
     softmax: gl.tensor,
     delta: gl.tensor,
+    grad_k_target: gl.tensor,
+    grad_v_target: gl.tensor,
     stats: HeadStats,
     grad_q: gl.tensor,
     sum_first: gl.tensor,
     sum_second: gl.tensor,
+    upkeep: Upkeep,
     work: Work,
     V: gl.constexpr,
     T: gl.constexpr,
@@ -43,9 +47,22 @@ def hopper_backward(
     own = (work, (q, k, v, grad_out, bias if V.bias.present else q_first, (softmax, delta)))
     buffers = new_buffers(q_first.dtype, bias, 2 if T.shares_dq else 3, V, T)
     targets = q if T.resident or T.sole_tile else descriptors(sum_first, sum_second, T.sums.chunks)
-    shared = (call, gradient, results, buffers, new_sums(q_first.dtype, stats, targets, grad_q, T))
+    sums = new_sums(q_first.dtype, stats, targets, grad_q, upkeep, T)
+    shared = (call, gradient, (grad_k_target, grad_v_target) if T.sends_results else results, buffers, sums)
+    spare: gl.constexpr = T.loader_registers  # for each of the four lone warps
     if T.shares_dq:
-        run_roles(key_grad, load, shared, own, V, T)
+        gl.warp_specialize(
+            [
+                (key_grad, (shared, gl.constexpr(0), V, T)),
+                (key_grad, (shared, gl.constexpr(1), V, T)),
+                (load, (shared, own, V, T)),
+                (zero_ahead, (shared, V, T)),
+                (cast_behind, (shared, gl.constexpr(0), V, T)),
+                (cast_behind, (shared, gl.constexpr(1), V, T)),
+            ],
+            [4, 1, 1, 1, 1],
+            [T.registers, spare, spare, spare, spare],
+        )
     else:
         gl.warp_specialize(
             [
@@ -53,9 +70,12 @@ def hopper_backward(
                 (key_grad, (shared, gl.constexpr(1), V, T)),
                 (sum_query_grad, (shared, V, T)),
                 (load, (shared, own, V, T)),
+                (zero_ahead, (shared, V, T)),
+                (cast_behind, (shared, gl.constexpr(0), V, T)),
+                (cast_behind, (shared, gl.constexpr(1), V, T)),
             ],
-            [4, 4, 1],
-            [T.registers, T.dq_registers, T.loader_registers],
+            [4, 4, 1, 1, 1, 1],
+            [T.registers, T.dq_registers, spare, spare, spare, spare],
         )
 
 

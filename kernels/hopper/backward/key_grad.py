@@ -9,7 +9,8 @@ from ..dialect import gl, gluon, tma_store_wait, warpgroup_mma_wait
 from ..layouts import operand_layout, product_layout
 from ..ring import publish, receive, release, reserve, stage_of
 from ..tile_queue import has_tile, take_tile
-from .dq_sums import DqSums, centre_keys, send_share, start_share
+from .dq_sums import DqSums, centre_keys, send_share, start_share, store_scores
+from .key_results import await_all_but_last_send, send_gradient, store_gradient, true_values
 from .query_stream import ROWS, Buffers, group_members, opaque_zero
 from .steps import (
     DELTA,
@@ -20,9 +21,9 @@ from .steps import (
     clear_values,
     keys_for,
     softmax_weights,
-    store_gradient,
     vector,
 )
+from .upkeep import await_zeroed, report_added
 
 
 @gluon.jit
@@ -80,7 +81,7 @@ def _walk_queries(
         if T.one_pass:
             if not T.early_values:
                 place = reserve(dq.ring, count)
-            dq.grad_scores.index(place).slice(GROUP * ROWS, ROWS).store(grad_scores.to(dtype))
+            store_scores(dq, place, grad_scores.to(dtype), GROUP, T)
         if not T.early_values:
             kept = as_operands(drop(weights, keys.rng, seq, rows, columns, V), grad_v, dtype)
             pending_v = start_accumulate(grad_v, kept, grad_out)
@@ -94,12 +95,14 @@ def _walk_queries(
             if not T.lag:
                 publish(dq.ring, count)
             grad_v = finish(pending_v, kept, len(grad_k))
-            pending_q = start_share(dq, count - T.lag, has_share, GROUP)
+            pending_q = start_share(dq, count - T.lag, has_share, GROUP, T)
             if T.lag:
                 publish(dq.ring, count)
             grad_k = finish(pending_k, operands, 1)
             if count < last_count:
                 release(buffers.query_ring, count)
+            elif T.frees_keys_early:  # their one stage; the next keys only spoil the k.q that is repeated
+                release(buffers.key_ring, gl.cast(0, gl.int32))
             upcoming = receive(buffers.query_ring, next_count)
             pending_products = start_contract(k, in_stage(buffers.q, upcoming))
             share = warpgroup_mma_wait(len(grad_k), deps=[pending_q])
@@ -123,7 +126,7 @@ def _walk_queries(
     if T.shares_dq:
         release(buffers.query_ring, last_count)
         if T.lag:
-            share = warpgroup_mma_wait(0, deps=[start_share(dq, last_count, True, GROUP)])
+            share = warpgroup_mma_wait(0, deps=[start_share(dq, last_count, True, GROUP, T)])
             share_start = visit_start(tile.route, tile.last - 1, ROWS, V.query_mask)
             send_share(share, dq, seq, share_start, last_count, GROUP, V, T)
     return grad_k, grad_v
@@ -137,11 +140,15 @@ def key_grad(shared: gl.tuple, GROUP: gl.constexpr, V: gl.constexpr, T: gl.const
         tile = take_tile(call, buffers.queue, taken, T.key_blocks * ROWS, ROWS, True, V)
         start, scales = tile.start + GROUP * ROWS, gradient_scales(call, gradient, tile.seq, V)
         grads = (zero_accumulator(ROWS, V.qk), zero_accumulator(ROWS, V.v))
+        if T.shares_dq and T.upkeep:
+            await_zeroed(dq.zeroed_ring, taken, T)
         if tile.first < tile.last:
             stage = receive(buffers.key_ring, key_count)
             place = stage * T.key_blocks + GROUP
             k, v = in_stage(buffers.k, place), in_stage(buffers.v, place)
             clear_values(call, tile.seq, v, start, V)
+            if T.sends_results:
+                await_all_but_last_send()  # the last tile's dk has left the place of the centred keys
             if T.shares_dq:
                 centre_keys(call, tile, buffers, stage, dq, GROUP, V, T)
             if T.keys_in_registers:
@@ -154,11 +161,19 @@ def key_grad(shared: gl.tuple, GROUP: gl.constexpr, V: gl.constexpr, T: gl.const
                 keys = keys_for(call, tile, start, member, V)
                 grads = _walk_queries(call, keys, own, grads, scales.gain, buffers, dq, count, GROUP, V, T)
                 count += tile.last - tile.first
-            if not T.keys_in_registers:
+            if not (T.keys_in_registers or T.frees_keys_early):
                 release(buffers.key_ring, key_count)
             key_count += 1
-        store_gradient(results[0], grads[0], call, tile, start, scales, True, V, T)
-        store_gradient(results[1], grads[1], call, tile, start, scales, False, V, T)
+        grad_k = true_values(grads[0], call, gradient, tile.seq, start, scales, True, V)
+        grad_v = true_values(grads[1], call, gradient, tile.seq, start, scales, False, V)
+        if T.sends_results:
+            send_gradient(results[0], grad_k[0], dq.centred_k[GROUP], tile.seq, start)
+            send_gradient(results[1], grad_v[0], dq.on_chip[GROUP], tile.seq, start)
+        else:
+            store_gradient(results[0], grad_k, tile, start, V.qk, V, T)
+            store_gradient(results[1], grad_v, tile, start, V.v, V, T)
         taken += 1
     if T.shares_dq:
+        if T.upkeep:
+            report_added(dq.zeroed_ring, taken, T)
         tma_store_wait(0)

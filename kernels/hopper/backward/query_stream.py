@@ -45,7 +45,7 @@ def new_buffers(DTYPE: gl.constexpr, bias: gl.tensor, ROLES: gl.constexpr, V: gl
         new_tiles(bias.dtype, T.stages * T.key_blocks, ROWS, ROWS) if V.bias.present else q[0],
         gl.allocate_shared_memory(gl.float32, [3 * T.stages, ROWS], vector_layout()),
         new_ring(T.stages, 2),
-        new_queue(ROLES, V),
+        new_queue(ROLES + T.upkeep, V),
     )
 
 

@@ -6,17 +6,16 @@ from ...arguments import Call
 from ...parts.dropout import dropout_state
 from ...parts.head_stats import HAS_ROW_MAXES
 from ...parts.mask_rules import allows
-from ...parts.operands import split_offset
 from ...parts.rows import clear_rows
-from ...parts.scales import GradientScales, product_scale, scale_of
+from ...parts.scales import product_scale
 from ...parts.scores import log2_scale, to_logits, weigh
-from ...parts.sequences import SeqInfo, visible_in_tile, with_key_heads
+from ...parts.sequences import SeqInfo, visible_in_tile
 from ...parts.sparse import hide_sparse
 from ...parts.walk import on_edge
 from ..blocks import clear_hidden, in_stage, partly_hidden, visible_columns
 from ..dialect import barrier, fence_async_shared, gl, gluon
 from ..layouts import product_layout
-from ..results import store_result
+from ..ptx import column_positions, to_fp32
 from ..tile_queue import WorkTile
 from .query_stream import ROWS, Buffers, member_seq
 
@@ -97,8 +96,8 @@ def softmax_weights(
     seq, route = keys.seq, keys.tile.route
     steps = gl.arange(0, ROWS, gl.SliceLayout(0, products.type.layout))
     key_steps = gl.arange(0, ROWS, gl.SliceLayout(1, products.type.layout))
-    rows, columns = (query_start + steps)[None, :], (keys.start + key_steps)[:, None]
-    logits = to_logits(products, keys.scale, bias.to(gl.float32), call, seq, rows, columns, V)[0]
+    rows, columns = column_positions(query_start, steps)[None, :], (keys.start + key_steps)[:, None]
+    logits = to_logits(products, keys.scale, to_fp32(bias), call, seq, rows, columns, V)[0]
     if V.sparse:
         logits = hide_sparse(logits, call, seq, (keys.start, query_start), (key_steps, steps), True)
     has_row_maxes = keys.tile.flags & HAS_ROW_MAXES != 0
@@ -113,28 +112,3 @@ def softmax_weights(
         if partly_hidden(seq.keys, keys.start, ROWS):
             logits = gl.where(keys.seen, logits, float("-inf"))
     return weigh(logits, 0.0, log2_scale(keys.scale, V), log_weight), rows, columns
-
-
-@gluon.jit
-def store_gradient(
-    result: gl.tensor,
-    chunks: gl.tuple,
-    call: Call,
-    tile: WorkTile,
-    start: gl.tensor,
-    scales: GradientScales,
-    OF_K: gl.constexpr,
-    V: gl.constexpr,
-    T: gl.constexpr,
-) -> None:
-    """Scale and store dk, or dv."""
-    query_scale = scale_of(call.q, tile.seq, False, V) * call.softmax_scale
-    if not OF_K:
-        chunks = [chunk * scales.grad_v for chunk in chunks]
-    elif V.scaled:  # the product of these two may underflow
-        chunks = [chunk * query_scale * scales.logits for chunk in chunks]
-    else:
-        chunks = [chunk * (query_scale * scales.logits) for chunk in chunks]
-    seq = with_key_heads(tile.seq) if T.whole_group else tile.seq
-    result += split_offset(seq, tile.split, V) * (V.qk.dim if OF_K else V.v.dim)
-    store_result(result, seq, start, chunks, V.qk if OF_K else V.v, True)

@@ -15,6 +15,7 @@ from ..dialect import gl, gluon, warpgroup_mma_wait
 from ..layouts import handover_layout
 from ..ring import Ring, new_ring, publish, receive, release, reserve, stage_of
 from ..tile_queue import has_tile, take_tile
+from .key_results import store_gradient, true_values
 from .query_stream import ROWS, Buffers, group_members, opaque_zero
 from .steps import (
     DELTA,
@@ -25,7 +26,6 @@ from .steps import (
     clear_values,
     keys_for,
     softmax_weights,
-    store_gradient,
     vector,
 )
 
@@ -123,5 +123,6 @@ def one_gradient(shared: gl.tuple, GROUP: gl.constexpr, V: gl.constexpr, T: gl.c
                     count += 1
             release(buffers.key_ring, key_count)
             key_count += 1
-        store_gradient(results[0 if makes_dk else 1], grad, call, tile, tile.start, scales, makes_dk, V, T)
+        grad = true_values(grad, call, gradient, tile.seq, tile.start, scales, makes_dk, V)
+        store_gradient(results[0 if makes_dk else 1], grad, tile, tile.start, V.qk if makes_dk else V.v, V, T)
         taken += 1
