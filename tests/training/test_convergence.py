@@ -38,6 +38,18 @@ def test_each_mode_has_its_own_gradient_error(tmp_path, device, kernel_calls, ca
     assert Image.open(tmp_path / "plot.png").size == (1000, 380)
 
 
+def test_the_dit_shows_the_error_of_a_plain_cast_too(tmp_path, kernel_calls):
+    """Its gates and its last layer start at zero, so a gradient takes two steps to reach attention."""
+    tiny = [*TINY[:3], "model.width=16", "model.depth=1", "model.heads=1", "trainer.max_steps=3"]
+    main(["run", str(tmp_path), "--model", "dit", "--modes", "auto", "plain-fp16", "--seeds", "0", "--set", *tiny])
+    assert kernel_calls.backward == 2 * 4  # two layers: three steps and a measurement
+    points = (
+        json.loads((tmp_path / f"{mode}-0.json").read_text())["runs"][0]["points"] for mode in ("auto", "plain-fp16")
+    )
+    ours, plain = (point["gradient_error"] for (point,) in points)
+    assert ours < min(5e-3, plain / 10)
+
+
 @pytest.mark.parametrize("content", ["", "[]", '{"format_version": 2}'])
 def test_a_file_that_is_no_result_is_named(tmp_path, content):
     (tmp_path / "other.json").write_text(content)

@@ -1,10 +1,10 @@
-"""Train one UNet under each precision of attention, with the same seeds and data, and compare the runs."""
+"""Train one model under each precision of attention, with the same seeds and data, and compare the runs."""
 
 import argparse
 import json
 from pathlib import Path
 
-from fa_modules.training.convergence.report import MODES, merge, plot, summary
+from fa_modules.training.convergence.report import MODELS, MODES, merge, plot, summary
 from fa_modules.training.errors import InputError, NonFiniteError
 from fa_modules.training.files import replacing
 
@@ -14,6 +14,7 @@ def main(arguments: list[str] | None = None) -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser("run", help="train, and write MODE-SEED.json for each run")
     run.add_argument("folder", type=Path)
+    run.add_argument("--model", choices=list(MODELS), default="unet")
     run.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     run.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     run.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides, as for fa-train")
@@ -33,7 +34,7 @@ def _run(options: argparse.Namespace) -> None:
 
     for seed in options.seeds:
         for mode in options.modes:
-            for result in run_trial(mode, seed, options.set):  # each time, so that a run cut short keeps what it had
+            for result in run_trial(mode, seed, options.set, options.model):  # so that a run cut short keeps its points
                 with replacing(options.folder / f"{mode}-{seed}.json") as file:
                     file.write(json.dumps(result).encode())
                 print(mode, f"seed {seed}", result["runs"][0]["points"][-1], flush=True)

@@ -10,6 +10,7 @@ from fa_modules.training.errors import InputError
 
 FORMAT_VERSION = 1
 MODES = ("reference", "auto", "fp32", "bf16", "plain-fp16")
+MODELS = {"unet": ("model=unet", "model.widths=[32,64,64]"), "dit": ("model=dit",)}  # and their settings
 
 
 def merge(paths: list[Path]) -> dict[str, Any]:

@@ -1,20 +1,20 @@
 """One run of the experiment: the trainer's task, data and optimiser in a bare loop that also measures gradients."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from diffusers.models.attention_processor import Attention as DiffusersAttention
+import torch.nn.functional as F
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fa_modules.training.attention import Attention
 from fa_modules.training.batches import Batches, BatchStream
 from fa_modules.training.building import build_task
 from fa_modules.training.config import checked, compose
-from fa_modules.training.convergence.report import FORMAT_VERSION
+from fa_modules.training.convergence.report import FORMAT_VERSION, MODELS
 from fa_modules.training.seeding import reseed, seeded
 from fa_modules.training.task import Task
 
@@ -24,8 +24,6 @@ SETTINGS = (
     "data=fashion_mnist",
     "data.batch_size=160",
     "data.validation_size=640",
-    "model=unet",
-    "model.widths=[32,64,64]",
     "task.target=noise",
     "trainer.max_steps=400",
     "optimizer.decay_steps=${trainer.max_steps}",
@@ -34,14 +32,16 @@ SETTINGS = (
 )
 
 
-def run_trial(mode: str, seed: int, overrides: Sequence[str]) -> Iterator[dict[str, Any]]:
+def run_trial(mode: str, seed: int, overrides: Sequence[str], model: str = "unet") -> Iterator[dict[str, Any]]:
     """Yields the result so far after each measurement."""
-    config = checked(compose([*SETTINGS, *overrides, f"seed={seed}"]))
+    settings = [*SETTINGS[:3], *MODELS[model], *SETTINGS[3:], *overrides]  # in the order of the stored results
+    config = checked(compose([*settings, f"seed={seed}"]))
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    task, batches = build_task(config, Attention("sdpa"))
-    network = task.network.to(device)
-    exact = copy.deepcopy(network).type(torch.float64)
-    _set_mode(network, mode)
+    exact = _in_float64(build_task(config, Attention("sdpa"))[0].network.to(device))
+    task, batches = build_task(config, _attention_of(mode))
+    network = task.to(device).network
+    if mode == "plain-fp16":
+        network.forward = _with_plain_cast(network.forward)  # type: ignore[method-assign]
 
     optimizer, stream = task.configure_optimizers(), BatchStream(batches)
     points: list[dict[str, float]] = []
@@ -61,26 +61,44 @@ def run_trial(mode: str, seed: int, overrides: Sequence[str]) -> Iterator[dict[s
                 "format_version": FORMAT_VERSION,
                 "device": torch.cuda.get_device_name() if device.type == "cuda" else "CPU",
                 "torch": torch.__version__,
-                "settings": [*SETTINGS, *(setting for setting in overrides if not setting.startswith("data.root="))],
+                "settings": [setting for setting in settings if not setting.startswith("data.root=")],
                 "examples": len(batches.training_indices),
                 "runs": [{"mode": mode, "seed": seed, "points": points}],
             }
 
 
 def _layers(network: nn.Module) -> list[Any]:
-    return [module for module in network.modules() if isinstance(module, DiffusersAttention)]
+    return [module for module in network.modules() if hasattr(module, "to_q")]
 
 
-def _set_mode(network: nn.Module, mode: str) -> None:
-    if mode == "reference":
-        Attention("reference").swap(network)
-    elif mode == "plain-fp16":  # what people write by hand: q.half(), k.half(), v.half(), and out.float()
-        for layer in _layers(network):
-            for projection in (layer.to_q, layer.to_k, layer.to_v):
-                projection.register_forward_hook(lambda _module, _inputs, output: output.half())
-            layer.to_out[0].register_forward_pre_hook(lambda _module, inputs: inputs[0].float())
-    else:  # never the fallback, which would measure PyTorch
-        Attention("flash", precision=mode).swap(network)
+def _attention_of(mode: str) -> Attention:
+    """Never the fallback, which would measure PyTorch."""
+    others = {"reference": Attention("reference"), "plain-fp16": Attention("sdpa")}
+    return others.get(mode) or Attention("flash", precision=mode)
+
+
+def _in_float64(network: nn.Module) -> nn.Module:
+    for layer in network.modules():
+        if isinstance(layer, nn.Linear):  # embeddings of the time and the text arrive in fp32
+            layer.register_forward_pre_hook(lambda _layer, inputs: inputs[0].double())
+    return network.type(torch.float64)
+
+
+class _PlainCast(TorchFunctionMode):
+    """What people write by hand: q.half(), k.half(), v.half(), and out.float()."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not F.scaled_dot_product_attention:
+            return function(*args, **kwargs or {})
+        return function(*(x.half() for x in args[:3]), *args[3:], **kwargs or {}).float()
+
+
+def _with_plain_cast(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _PlainCast():
+            return forward(*args, **kwargs)
+
+    return call
 
 
 @torch.no_grad()
