@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from ctypes import byref, c_uint32, c_uint64, c_void_p
 from typing import Any
 
+from . import replay
 from .buffers import Buffer
 from .triton_internals import CELL, MAP_BYTES, SCRATCH_PARAMETERS, Function, device_and_stream, run_time_leaves
 
@@ -62,7 +63,7 @@ class DirectLaunches:
 
     def __init__(self, launches: Sequence[tuple[Function, tuple[int, ...], tuple[Any, ...]]]) -> None:
         self._device, self._current_stream = device_and_stream()
-        self._launch, self._stream = libcuda().cuLaunchKernel, c_void_p()
+        self._cuda, self._stream = libcuda(), c_void_p()
         self._lock = threading.Lock()  # threads share the table, which the driver has copied when a launch returns
         self._launches: list[tuple[Any, ...]] = []  # the driver's arguments, like the next
         self._maps: list[tuple[Any, ...]] = []
@@ -126,25 +127,35 @@ class DirectLaunches:
         self._maps.append(arguments)
         return aligned
 
-    def _encode_maps(self, addresses: list[int]) -> None:
-        key = (self, *addresses)
+    def _encode_maps(self, key: tuple[Any, ...]) -> None:
         if encoded := _encodings.get(key):
             ctypes.memmove(self._first_map, encoded, self._map_bytes)
             return
         for arguments in self._maps:
-            _check(libcuda().cuTensorMapEncodeTiled(*arguments))
+            _check(self._cuda.cuTensorMapEncodeTiled(*arguments))
         if len(_encodings) >= _MOST_ENCODINGS:
             _encodings.clear()  # unlike evicting one entry, this needs no lock
         _encodings[key] = ctypes.string_at(self._first_map, self._map_bytes)
+
+    def _launch(self, addresses: list[int], stream: int | None) -> None:
+        self._table[: len(addresses)] = addresses
+        self._stream.value = stream
+        if self._maps:
+            self._encode_maps((self, *addresses))
+        for arguments in self._launches:
+            if status := self._cuda.cuLaunchKernel(*arguments):
+                _check(status)
 
     def __call__(self, tensors: Sequence[Any]) -> None:
         addresses = [tensors[base].data_ptr() + offset for base, offset in self._places]
         with self._lock:
             ensure_context(self._device)
-            self._table[: len(addresses)] = addresses
-            self._stream.value = self._current_stream(self._device)
-            if self._maps:
-                self._encode_maps(addresses)
-            for arguments in self._launches:
-                if status := self._launch(*arguments):
-                    _check(status)
+            stream, graph = self._current_stream(self._device), None
+            if len(self._launches) >= replay.LEAST_LAUNCHES:
+                graph = replay.graph_for(
+                    self._cuda, (self, *addresses), stream, functools.partial(self._launch, addresses)
+                )
+            if graph:
+                _check(self._cuda.cuGraphLaunch(graph, c_void_p(stream)))
+            else:
+                self._launch(addresses, stream)

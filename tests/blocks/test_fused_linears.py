@@ -33,12 +33,20 @@ def test_autocast_in_a_checkpoint(device, joined):
 
 
 def test_second_derivatives_and_frozen_layers():
-    x, *parameters = (torch.randn(shape, dtype=torch.float64) for shape in [(2, 3, 4), (5, 4), (5,), (3, 4), (3,)])
+    x, *parameters = (torch.randn(shape, dtype=torch.float64) for shape in [(6, 4), (5, 4), (5,), (3, 4), (3,)])
     for trained in ([], parameters[1:3]):
         for leaf in (x, *trained):
             leaf.requires_grad_()
         assert torch.autograd.gradcheck(linears._Linears.apply, (x, *parameters))
         assert torch.autograd.gradgradcheck(linears._Linears.apply, (x, *parameters))
+
+
+def test_a_norm_may_work_in_place(device, joined):
+    block = self_attention(device, precision="fp32", qkv_bias=True, qk_norm="rms_norm")
+    block.norm_q.register_forward_pre_hook(lambda norm, inputs: inputs[0].add_(1))
+    x = torch.randn(2, 5, 16, device=device)
+    assert_close(results(block, [x]), exact_results(block, [x]), 1e-5)
+    assert joined
 
 
 def test_a_layer_with_a_hook_is_called(device, joined):

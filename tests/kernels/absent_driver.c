@@ -20,6 +20,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute name, CUdevice devi
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute name, int value) { return 0; }
 CUresult cuFuncSetCacheConfig(CUfunction function, CUfunc_cache config) { return 0; }
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) { *status = 0; return 0; }
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) { return CUDA_ERROR_NOT_SUPPORTED; } /* no graphs */
 CUresult cuModuleUnload(CUmodule module) { unloaded[(uintptr_t)module] = 1; return 0; }
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {

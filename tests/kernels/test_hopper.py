@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fa_modules
+from tests.support.oracle import relative_error
 from tests.support.promises import Truth
 from tests.support.rig import HEAD_DIMS, in_turns, only
 
@@ -240,7 +241,7 @@ def test_backward_passes_that_share_the_gpu_wait_for_no_program_that_has_not_sta
     assert "cast_leftovers" in launched
 
 
-@only("half_inputs", "bfloat_inputs", "fp16", families=HOPPER)
+@only("bfloat_inputs", "fp16", families=HOPPER)
 @pytest.mark.xdist_group("bias_from_backward")
 @pytest.mark.parametrize(
     ("bias_shape", "length", "dim"),
@@ -252,6 +253,15 @@ def test_the_backward_makes_the_bias_gradient_too(rig, bias_shape, length, dim, 
     rig.check(*qkv, bias=rig.randn(*bias_shape, length - 3, length).requires_grad_(), **options)
     assert "hopper_backward" in launched
     assert not any(name.endswith("bias_grad") for name in launched)
+
+
+@only("half_inputs", families=HOPPER)
+@pytest.mark.xdist_group("pair")
+def test_a_shared_bias_keeps_gradients_that_fp16_would_round_to_zero(rig):
+    qkv, options = _inputs(rig, (66,), 384, 384, heads=4, dim=32)
+    grad_out, bias = rig.randn(*qkv[0].shape) * 1e-6, rig.randn(1, 4, 384, 384, dtype=torch.float32).requires_grad_()
+    actual = rig.run(*qkv, grad_out, bias=bias, **options)["dbias"]
+    assert relative_error(actual, Truth(*qkv, grad_out, bias=bias, **options).exact["dbias"]) < 1.5e-3
 
 
 @only("auto", families=HOPPER)

@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 import itertools
 
 import fa_modules as fa
-from fa_modules.kernels.runtime import program, triton_internals
+from fa_modules.kernels.runtime import program, replay, triton_internals
 from fa_modules.kernels.runtime.buffers import Buffer, leaves_of
 from tests.kernels.test_compile import EVERY_OPTION, HOPPER_CALLS, TWO_PASS_CALLS
 from tests.kernels.uninterpreted import both_tritons, uninterpreted
@@ -144,3 +144,26 @@ def test_a_gpu_gives_the_same_bits_as_through_triton(device, monkeypatch, length
     monkeypatch.setattr(program, "launcher_for", program.through_triton)
     for ours, theirs in zip(direct, gradients(device, length, dtype, deterministic=True), strict=True):
         assert torch.equal(ours, theirs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [100, 1000])
+def test_a_pass_that_comes_back_to_its_addresses_is_replayed_on_new_values(device, monkeypatch, length):
+    """Every other step makes the heads rise. The last ones run on another stream."""
+    monkeypatch.setattr(replay, "_graphs", {})
+    q, k, v, grad = torch.randn(4, 2, length, 2, 32, device=device)
+    leaves = [x.clone().requires_grad_() for x in (q, k, v)]
+
+    def step(size):
+        with torch.no_grad():
+            leaves[0].copy_(q * size)
+        out = fa.attention(*leaves, backend="flash", deterministic=True)
+        return [x.cpu() for x in (out.detach(), *torch.autograd.grad(out, leaves, grad))]
+
+    with mock.patch.object(replay, "LEAST_LAUNCHES", 1000):
+        expected = {size: step(size) for size in (1, 30)}
+    for stream in (torch.cuda.current_stream(), torch.cuda.Stream()):
+        with torch.cuda.stream(stream):
+            for size in (1, 30) * 4:
+                assert all(map(torch.equal, step(size), expected[size]))
+    assert len(replay._graphs) >= 4 and all(replay._graphs.values())

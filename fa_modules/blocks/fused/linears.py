@@ -30,7 +30,8 @@ def project_together(x: Tensor, layers: Sequence[Any], options: dict[str, Any]) 
     parameters = [parameter for layer in layers for parameter in (layer.weight, layer.bias)]
     if not are_readable(parameters, x, (x.dtype,) if autocast is None else (*HALF, torch.float32)):
         return None
-    return _Linears.apply(x, *(y if y is None else y.to(x.dtype) for y in parameters))
+    outputs = _Linears.apply(x.flatten(0, -2), *(y if y is None else y.to(x.dtype) for y in parameters))
+    return [y.unflatten(0, x.shape[:-1]) for y in outputs]  # out here, since a Function's views can't change in place
 
 
 class _Linears(torch.autograd.Function):
@@ -43,13 +44,12 @@ class _Linears(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
-        rows = [grad.flatten(0, -2) for grad in grads]
-        with without_autocast(rows[0].device):
-            grad_x = rows[0] @ weights[0]
-            for grad, weight in zip(rows[1:], weights[1:], strict=True):
+        with without_autocast(grads[0].device):
+            grad_x = grads[0] @ weights[0]
+            for grad, weight in zip(grads[1:], weights[1:], strict=True):
                 grad_x.addmm_(grad, weight)
             of_parameters: list[Tensor | None] = []
-            for index, grad in enumerate(rows):
-                of_parameters.append(grad.mT @ x.flatten(0, -2) if ctx.needs_input_grad[1 + 2 * index] else None)
+            for index, grad in enumerate(grads):
+                of_parameters.append(grad.mT @ x if ctx.needs_input_grad[1 + 2 * index] else None)
                 of_parameters.append(grad.sum(0) if ctx.needs_input_grad[2 + 2 * index] else None)
-        return grad_x.unflatten(0, grads[0].shape[:-1]), *of_parameters
+        return grad_x, *of_parameters

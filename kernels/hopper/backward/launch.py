@@ -1,4 +1,4 @@
-"""Launches of the kernels in which a program owns keys. Each gives what it has filled on its way; see `Backward`."""
+"""Launches of the kernels in which a program owns keys. Each returns the names of the optional buffers it fills."""
 
 import contextlib
 import dataclasses
@@ -68,6 +68,9 @@ def _makes_bias_grad(job: Backward) -> bool:
     plan = job.plan
     if job.grad_bias is None or plan.variant.auto or plan.k_len % 8:
         return False
+    if plan.inputs.q.dtype == torch.float16 and not plan.variant.scaled:
+        # A small dS underflows in fp16, where a sum over the samples, or a wider dbias, would have kept it.
+        return _owns_bias(job) and job.grad_bias.dtype == torch.float16
     return _owns_bias(job) or not plan.options.deterministic
 
 
