@@ -1,7 +1,7 @@
 """`Inputs` and `Options` as the flat arguments of a custom operator.
 
 Exported programs hold their arguments by position. So the fields of the first release come first, then an operator's
-own arguments, and then every later field, with its default.
+own arguments, then the revision, and then every later field. The last two have defaults.
 """
 
 import typing
@@ -14,6 +14,9 @@ from torch import Tensor
 from fa_modules.core.problem import Inputs, Options
 
 _FIRST_INPUTS, _FIRST_OPTIONS = 11, 11
+# PyTorch keeps compiled graphs on disk, with the shapes of our results, and knows our code only by its arguments.
+# So this is raised in any release that changes such a shape, as that of the saved state.
+_REVISION = 1
 _TYPES = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
@@ -24,15 +27,15 @@ _TYPES = {
 }
 
 
-def flatten(inputs: Sequence[Any], options: Sequence[Any], *extra: Any) -> tuple[Any, ...]:
+def flatten(inputs: Sequence[Any], options: Sequence[Any], *extra: Any, revision: Any = _REVISION) -> tuple[Any, ...]:
     first = (*inputs[:_FIRST_INPUTS], *options[:_FIRST_OPTIONS])
-    return (*first, *extra, *inputs[_FIRST_INPUTS:], *options[_FIRST_OPTIONS:])
+    return (*first, *extra, revision, *inputs[_FIRST_INPUTS:], *options[_FIRST_OPTIONS:])
 
 
 def unflatten(arguments: Sequence[Any], extra_count: int = 0) -> tuple[Any, ...]:
     """The inputs, the options and the extra arguments. PyTorch leaves out the last ones if they have their defaults."""
     extra_start = _FIRST_INPUTS + _FIRST_OPTIONS
-    later = arguments[extra_start + extra_count :]
+    later = arguments[extra_start + extra_count + 1 :]
     later_inputs = len(Inputs._fields) - _FIRST_INPUTS
     inputs = Inputs(*arguments[:_FIRST_INPUTS], *later[:later_inputs])
     options = Options(*arguments[_FIRST_INPUTS:extra_start], *later[later_inputs:])
@@ -51,7 +54,8 @@ def _declarations(record: Any, first_count: int) -> list[str]:
 def define(name: str, extra_arguments: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """Register `real(inputs, options, *extra) -> list[Tensor]` as an operator, to be called with `flatten`'s result."""
     extra = extra_arguments.split(", ") if extra_arguments else []
-    arguments = flatten(_declarations(Inputs, _FIRST_INPUTS), _declarations(Options, _FIRST_OPTIONS), *extra)
+    fields = _declarations(Inputs, _FIRST_INPUTS), _declarations(Options, _FIRST_OPTIONS)
+    arguments = flatten(*fields, *extra, revision="int revision=0")
     operator = torch.library.custom_op(
         f"fa_modules::{name}",
         lambda *arguments: real(*unflatten(arguments, len(extra))),

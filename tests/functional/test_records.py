@@ -4,7 +4,7 @@ import collections
 
 import torch
 
-from fa_modules import explain
+from fa_modules import attention, explain
 from fa_modules.backends import dispatch
 from fa_modules.backends.fallback import fused
 from fa_modules.backends.flash import operators
@@ -49,6 +49,16 @@ def test_the_operators_begin_with_the_arguments_that_exported_programs_hold():
     for name in ("flash_forward", "flash_backward", "flash_tangent", "chunked_forward", "chunked_backward"):
         declared = str(getattr(torch.ops.fa_modules, name).default._schema)
         assert declared.startswith(f"fa_modules::{name}({RELEASED_ARGUMENTS}")
+
+
+def test_a_compiled_graph_differs_from_the_first_releases_which_may_be_on_disk(device):
+    graphs = []
+    compiled = torch.compile(attention, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    compiled(*make_qkv(device), backend="flash")
+    operator = torch.ops.fa_modules.flash_forward.default
+    (call,) = (node for node in graphs[0].graph.nodes if node.target is operator)
+    place, revision = next(pair for pair in enumerate(operator._schema.arguments) if pair[1].name == "revision")
+    assert call.args[place] != revision.default_value
 
 
 def test_a_later_option_comes_last_and_may_be_left_out(monkeypatch):
