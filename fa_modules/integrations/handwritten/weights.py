@@ -65,7 +65,7 @@ class Weights:
             if self.key_dim is not None and self.key_dim != step.value:
                 return "it subtracts a maximum over another axis than that of its softmax"
             self.key_dim, self.factors = step.value, [] if step.kind == "softmax" else None
-            self.may_have_lifted_rows = bool(self.terms)
+            self.may_have_lifted_rows = len(self.terms) > 0  # torch 2.11 cannot compile `bool` of a list
         elif step.kind == "dropout":
             self.dropout_p = step.value
         elif step.kind == "permute":
