@@ -70,7 +70,7 @@ class DirectLaunches:
         self._packed: list[Any] = []  # all that the calls point into
         leaves = [run_time_leaves(function.is_constant, arguments) for function, _, arguments in launches]
         self._places: dict[tuple[int, int], int] = {}
-        self._table = (c_uint64 * sum(map(len, leaves)))()
+        self._table: ctypes.Array[Any] = (c_uint64 * sum(map(len, leaves)))()
         self._map_bytes = MAP_BYTES * sum(len(function.maps) for function, _, _ in launches)
         self._packed.append(memory := ctypes.create_string_buffer(self._map_bytes + MAP_BYTES))
         self._first_map = -(-ctypes.addressof(memory) // MAP_BYTES) * MAP_BYTES

@@ -56,7 +56,7 @@ def new_sums(
     makers: gl.constexpr = 2 if T.shares_dq else 1  # of dq
     grad_scores = new_tiles(DTYPE, T.score_stages, ROWS if T.bias_grad else KEYS, KEYS if T.bias_grad else ROWS)
     ring = new_ring(T.score_stages, makers, 2)
-    in_background = (upkeep, new_ring(2, makers)) if T.upkeep else (result, ring)
+    in_background = (upkeep, new_ring(2, makers)) if T.upkeep else (result, ring)  # unused stand-ins
     return DqSums(grad_scores, ring, centred_k, stats, on_chip, targets, result, *in_background)
 
 

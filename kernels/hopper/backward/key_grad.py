@@ -101,7 +101,8 @@ def _walk_queries(
             grad_k = finish(pending_k, operands, 1)
             if count < last_count:
                 release(buffers.query_ring, count)
-            elif T.frees_keys_early:  # their one stage; the next keys only spoil the k.q that is repeated
+            elif T.frees_keys_early:
+                # The next tile may overwrite k now: its only later read is a k.q whose result is dropped.
                 release(buffers.key_ring, gl.cast(0, gl.int32))
             upcoming = receive(buffers.query_ring, next_count)
             pending_products = start_contract(k, in_stage(buffers.q, upcoming))

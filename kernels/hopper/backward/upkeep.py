@@ -32,8 +32,8 @@ class Upkeep(NamedTuple):
     # The next three are int32, and start at 0.
     claims: Any  # the blocks that some warp has taken on to zero
     counters: Any  # [samples, heads]
-    ended: Any  # [programs]
-    stops: Any  # int32 [programs, CASTERS]: the first block that each caster has left
+    ended: Any  # [programs]: 1 once a program has started its last tile, so that its casters stop waiting
+    stops: Any  # int32 [programs, CASTERS]: where each caster stopped, and so where `cast_leftovers` goes on
 
 
 @gluon.jit
@@ -80,7 +80,7 @@ def _zero_through(call: Call, upkeep: Upkeep, claim: gl.tensor, last: gl.tensor,
 @gluon.jit
 def _count_tile(upkeep: Upkeep, ring: Ring, taken: gl.tensor, head: gl.tensor, members: gl.tensor) -> None:
     """Wait until tile `taken - 1` has been added, and count it for the `members` heads from `head` on."""
-    reserve(ring, taken + 1)
+    reserve(ring, taken + 1)  # the ring has two stages, so this one is free once that tile has released it
     for member in range(members):
         gl.atomic_add(upkeep.counters + head + member, 1, sem="release")
 
@@ -114,7 +114,7 @@ def zero_ahead(shared: gl.tuple, V: gl.constexpr, T: gl.constexpr) -> None:
 def report_added(ring: Ring, taken: gl.tensor, T: gl.constexpr) -> None:
     """For a warpgroup that adds to the accumulator, some time after it has sent the last step of tile `taken - 1`."""
     if taken > 0:
-        await_bulk_writes(2 if T.sends_results else 0)  # but not for dk and dv
+        await_bulk_writes(2 if T.sends_results else 0)  # the last two writes are that tile's dk and dv
         release(ring, taken - 1)
 
 
