@@ -57,22 +57,19 @@ def vectors(job: Backward, count: int) -> list[Any]:
     return [_descriptor(rows, (rows.shape[0],), (), (count,)) for rows in (job.call.softmax, job.gradient.delta)]
 
 
+def _result(plan: Plan, buffer: Buffer, length: int, heads: int, width: int) -> Any:
+    """A contiguous `[batch, length, heads, channels]`, in blocks of `width` channels."""
+    row = buffer.shape[-1] * buffer.itemsize
+    sizes = (plan.batches, heads, length, buffer.shape[-1])
+    return _descriptor(buffer, sizes, (length * heads * row, row, heads * row), (ROWS, width))
+
+
 def sums(plan: Plan, layout: SumLayout, buffers: tuple[Buffer, ...]) -> list[Any]:
     """dq's accumulator; two, as for tokens."""
-    descriptors = []
-    for buffer, width in zip(buffers, layout.chunks.widths, strict=True):
-        row = buffer.shape[-1]
-        strides = (4 * plan.q_len * plan.heads * row, 4 * row, 4 * plan.heads * row)
-        descriptors.append(_descriptor(buffer, (plan.batches, plan.heads, plan.q_len, row), strides, (ROWS, width)))
-    return [*descriptors, None][:2]
+    chunks = zip(buffers, layout.chunks.widths, strict=True)
+    return [*(_result(plan, buffer, plan.q_len, plan.heads, width) for buffer, width in chunks), None][:2]
 
 
 def key_grads(job: Backward, width: int) -> list[Any]:
-    """dk and dv, in blocks of `width` channels."""
-    plan, descriptors = job.plan, []
-    for grad in job.grads[1:]:
-        row = grad.shape[-1] * grad.itemsize
-        sizes = (plan.batches, plan.kv_heads, plan.k_len, grad.shape[-1])
-        strides = (plan.k_len * plan.kv_heads * row, row, plan.kv_heads * row)
-        descriptors.append(_descriptor(grad, sizes, strides, (ROWS, width)))
-    return descriptors
+    """dk and dv."""
+    return [_result(job.plan, grad, job.plan.k_len, job.plan.kv_heads, width) for grad in job.grads[1:]]
