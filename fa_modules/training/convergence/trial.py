@@ -1,7 +1,7 @@
 """One run of the experiment: the trainer's task, data and optimiser in a bare loop that also measures gradients."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ContextDecorator, contextmanager
 from typing import Any
 
 import torch
@@ -20,10 +20,8 @@ from fa_modules.training.task import Task
 
 # The loss is a mean over 160 × 28 × 28 values, about as many as in a Stable Diffusion batch of 8 × 4 × 64 × 64.
 # That count is what makes gradients small.
-SETTINGS = (
-    "data=fashion_mnist",
-    "data.batch_size=160",
-    "data.validation_size=640",
+DATA = ("data=fashion_mnist", "data.batch_size=160", "data.validation_size=640")
+TRAINING = (
     "task.target=noise",
     "trainer.max_steps=400",
     "optimizer.decay_steps=${trainer.max_steps}",
@@ -34,14 +32,14 @@ SETTINGS = (
 
 def run_trial(mode: str, seed: int, overrides: Sequence[str], model: str = "unet") -> Iterator[dict[str, Any]]:
     """Yields the result so far after each measurement."""
-    settings = [*SETTINGS[:3], *MODELS[model], *SETTINGS[3:], *overrides]  # in the order of the stored results
+    settings = [*DATA, *MODELS[model], *TRAINING, *overrides]
     config = checked(compose([*settings, f"seed={seed}"]))
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     exact = _in_float64(build_task(config, Attention("sdpa"))[0].network.to(device))
     task, batches = build_task(config, _attention_of(mode))
     network = task.to(device).network
     if mode == "plain-fp16":
-        network.forward = _with_plain_cast(network.forward)  # type: ignore[method-assign]
+        network.forward = _PlainCast()(network.forward)  # type: ignore[method-assign]
 
     optimizer, stream = task.configure_optimizers(), BatchStream(batches)
     points: list[dict[str, float]] = []
@@ -84,21 +82,13 @@ def _in_float64(network: nn.Module) -> nn.Module:
     return network.type(torch.float64)
 
 
-class _PlainCast(TorchFunctionMode):
+class _PlainCast(TorchFunctionMode, ContextDecorator):
     """What people write by hand: q.half(), k.half(), v.half(), and out.float()."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not F.scaled_dot_product_attention:
             return function(*args, **kwargs or {})
         return function(*(x.half() for x in args[:3]), *args[3:], **kwargs or {}).float()
-
-
-def _with_plain_cast(forward: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with _PlainCast():
-            return forward(*args, **kwargs)
-
-    return call
 
 
 @torch.no_grad()
