@@ -46,12 +46,16 @@ class Blockwise:
         """The function from a block's inputs to its outputs. `tensors` are the whole inputs."""
         raise NotImplementedError
 
+    def for_values(self, block: Block, tensors: Tensors) -> BlockFunction:
+        """The same function where autograd won't look into it, so that it may be a faster one."""
+        return self.for_block(block, tensors)
+
     def run(self, tensors: Tensors) -> tuple[Tensor, ...]:
         totals: list[Tensor] = []
         for block in self.blocks():
             parts = [x if x is None else spec.select(x, block) for spec, x in zip(self.inputs, tensors, strict=True)]
             with without_autocast(tensors[0].device):  # it would reach the derivatives' matmuls too
-                results = self.for_block(block, tensors)(parts)
+                results = self.for_values(block, tensors)(parts)
             totals = totals or [
                 x.new_zeros(spec.shape, dtype=torch.promote_types(x.dtype, torch.float32))
                 for spec, x in zip(self.outputs, results, strict=True)

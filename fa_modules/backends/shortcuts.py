@@ -16,7 +16,7 @@ def reference_attention(
     inputs: Inputs, options: Options, rows: reference.Rows | None = None, dropout_keep: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """`reference.attention`, with the key mask added to the bias where that gives the same result."""
-    if inputs.key_mask is None or options.return_lse or not _padding_is_harmless(inputs):
+    if inputs.key_mask is None or options.return_lse or not has_harmless_values(inputs):
         return reference.attention(inputs, options, rows, dropout_keep)
     keep = inputs.key_mask.bool()
     has_keys = keep.any(-1, keepdim=True)
@@ -42,6 +42,7 @@ def _is_harmless(x: Tensor) -> bool:
     return is_free_to_read(x) and x.numel() > 0 and is_within(x, HARMLESS)
 
 
-def _padding_is_harmless(inputs: Inputs) -> bool:
+def has_harmless_values(inputs: Inputs) -> bool:
+    """False wherever they can't be read for free."""
     operands = (inputs.key_mask, inputs.q, inputs.k, inputs.v, inputs.bias)
     return not is_transformed() and all(x is None or _is_harmless(x) for x in operands)

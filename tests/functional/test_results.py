@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from fa_modules import Padding, attention, varlen_attention
+from fa_modules import Padding, attention, reference, varlen_attention
 from tests.functional.helpers import assert_close, make_mask, make_qkv, on_routes, with_gradients
 from tests.support.oracle import exact_attention, exact_varlen_attention
 
@@ -40,6 +40,19 @@ def test_matches_float64(case, settings, device):
     actual = with_gradients(partial(attention, **options, **settings), *tensors)
     assert_close(actual, with_gradients(partial(exact_attention, **options), *tensors))
     assert actual[0].dtype == torch.float32
+
+
+@pytest.mark.parametrize("bias_shape", [(1, 2, 7, 9), (3, 1, 1, 9)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_trainable_bias_in_blocks_on_a_cpu(bias_shape, dtype, no_kernels, tiny_blocks, monkeypatch):
+    tensors = *make_qkv("cpu", (3,), dtype=dtype), torch.randn(bias_shape, dtype=dtype, requires_grad=True)
+    key_mask = make_mask("cpu", 3, 9) & torch.tensor([[True], [False], [True]])
+    monkeypatch.delattr(reference, "attention")  # neither pass goes through it
+    actual, exact = (
+        with_gradients(lambda q, k, v, bias, attend=attend: attend(q, k, v, bias=bias, key_mask=key_mask), *tensors)
+        for attend in (attention, exact_attention)
+    )
+    assert_close(actual, exact, 100 * torch.finfo(dtype).eps)
 
 
 def test_grouped_heads(settings, device):

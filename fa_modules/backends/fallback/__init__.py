@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fa_modules.backends.chunked import ChunkedAttention, block_scores, count_scores, draw_seed
 from fa_modules.backends.derivatives import apply
-from fa_modules.backends.fallback import fused
+from fa_modules.backends.fallback import fused, pair_bias
 from fa_modules.backends.fallback.operators import chunked_operator
 from fa_modules.backends.shortcuts import reference_attention
 from fa_modules.core.problem import Inputs, Options
@@ -27,6 +27,8 @@ def attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
             return out, None
     if _fits(inputs):
         return reference_attention(inputs, options)
+    if pair_bias.supports(inputs, options):
+        return pair_bias.attention(inputs, options), None
     if options.dropout_p > 0:
         inputs = inputs._replace(seed=draw_seed(inputs.q.device))
     if is_compiling():
