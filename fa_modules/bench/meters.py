@@ -13,6 +13,9 @@ Call = Callable[[], object]
 
 BUDGET_MS = 20.0  # for each timing, but never fewer than MIN_REPEATS
 MIN_REPEATS, MAX_REPEATS = 3, 50
+# After some 70 ms of dense attention an H100 meets its power limit, and slows by a tenth. Without a rest, that would
+# catch whichever contender had kept it busiest before.
+REST_S = 0.05
 
 
 @contextlib.contextmanager
@@ -75,6 +78,7 @@ def graph_ms(call: Call, device: torch.device) -> float | None:
             call()
     graph.replay()  # the first replay also uploads the graph
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(_repeats(graph.replay, device) + 1)]
+    time.sleep(REST_S)
     for mark in marks:
         graph.replay()
         mark.record()
