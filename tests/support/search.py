@@ -42,11 +42,11 @@ class Finding(NamedTuple):
 
 def build(cases, setting, device):
     """By name, with a sample for each case."""
-    builders = [Builder(case, *setting[:3], device) for case in cases]
+    builders = [Builder(case, *setting[:3]) for case in cases]
     samples = [builder.tokens(TENSORS if setting.tangents else TENSORS[:4]) for builder in builders]
-    tensors = {name: torch.stack([sample[name] for sample in samples])[:, :, None] for name in samples[0]}
-    tensors["bias"] = torch.stack([x.bias() for x in builders])[:, None].requires_grad_() if setting.bias else None
-    return tensors
+    tensors = {name: torch.stack([sample[name] for sample in samples])[:, :, None].to(device) for name in samples[0]}
+    bias = torch.stack([x.bias() for x in builders])[:, None].to(device).requires_grad_() if setting.bias else None
+    return tensors | {"bias": bias}
 
 
 def _results(attend, tensors, setting, dtype=torch.float32):

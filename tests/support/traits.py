@@ -26,8 +26,13 @@ class Case(NamedTuple):
     seed: int
     traits: dict[str, float]  # such as "v.offset"
 
+    @classmethod
+    def parse(cls, seed, traits):
+        """From the traits as they are printed."""
+        return cls(seed, {name: float(strength) for name, strength in map(str.split, traits.split(","))})
+
     def __str__(self):
-        traits = ", ".join(f"{name} {strength:.2f}" for name, strength in sorted(self.traits.items()))
+        traits = ", ".join(f"{name} {strength:.8g}" for name, strength in sorted(self.traits.items()))
         return f"seed {self.seed}: {traits}"
 
 
@@ -39,9 +44,9 @@ def trait_names(bias, tangents):
 class Builder:
     """Draws each part from a seed of its own, so that a change of one trait leaves the rest as it was."""
 
-    def __init__(self, case, q_len, k_len, dim, device):
-        self.case, self.q_len, self.k_len, self.dim, self.device = case, q_len, k_len, dim, device
-        self.generator = torch.Generator(device)
+    def __init__(self, case, q_len, k_len, dim):
+        self.case, self.q_len, self.k_len, self.dim = case, q_len, k_len, dim
+        self.generator = torch.Generator()  # on the CPU, so that a case that one device finds is the same on all
         self.kind_count = round(self.between("kind_count", 2, 16) or 3)
 
     def between(self, trait, low, high):
@@ -51,11 +56,11 @@ class Builder:
 
     def normal(self, part, *shape):
         self.generator.manual_seed(self.case.seed * 1000 + part)
-        return torch.randn(shape, generator=self.generator, device=self.device)
+        return torch.randn(shape, generator=self.generator)
 
     def kinds(self, length):
         """Kinds take turns, or come in runs."""
-        positions = torch.arange(length, device=self.device)
+        positions = torch.arange(length)
         return positions * self.kind_count // length if "runs" in self.case.traits else positions % self.kind_count
 
     def tokens(self, names):
@@ -79,7 +84,7 @@ class Builder:
         if size := self.between(f"{name}.drift", 0.3, 30):
             x += size * self.normal(part + 3, length, self.dim).cumsum(0) / length**0.5
         if keys is not None and (size := self.between(f"{name}.like_keys", 0.1, 10)):
-            x += size * keys[torch.arange(length, device=self.device) % self.k_len]
+            x += size * keys[torch.arange(length) % self.k_len]
         if noise := self.between(f"{name}.flat", 0.3, 1e-5):
             x[length // 2 :] = x[length // 2] + noise * x[length // 2 :]
         if size := self.between(f"{name}.outlier_token", 2, 100):
@@ -99,7 +104,7 @@ class Builder:
     def bias(self):
         """`[q_len, k_len]`. It is also how a case gets a mask of its own."""
         bias = self.normal(901, self.q_len, self.k_len) * (self.between("bias.noise", 0.1, 30) or 0)
-        rows, columns = (torch.arange(length, device=self.device) for length in (self.q_len, self.k_len))
+        rows, columns = (torch.arange(length) for length in (self.q_len, self.k_len))
         distance = (rows[:, None] * self.k_len // self.q_len - columns).abs()
         bias[:, 0] += self.between("bias.sink", 1, 30) or 0
         bias -= distance * (self.between("bias.distance", 0.01, 10) or 0)
