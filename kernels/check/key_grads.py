@@ -13,18 +13,18 @@ from ..cast.summary import load_row_squares, load_summary
 from ..parts.operands import key_norms_at
 from ..parts.scales import Gradient, gradient_scales
 from ..parts.sequences import SeqInfo, read_sizes, runs_here, seq_info
-from .noise import Attended
+from .margins import Attended
 from .norms import row_squares
 
 MOST_CHUNKS = tl.constexpr(32)
-SUM_FIELDS = tl.constexpr(10)
+SUM_FIELDS = tl.constexpr(11)
 
 
 class KeySums(NamedTuple):
     """Several programs share a key head, each with a chunk of its keys and a record of sums.
 
     A record holds the units in which dk and dv are measured. Then, with dk, dv, k and v standing for a row's squared
-    norm, the sums of dk, dv, dk * k, dk * v, dv * v, dk², (dk * k)² and dv * v * k.
+    norm, the sums of dk, dv, dk * k, dk * v, dv * v, dk², (dk * k)², dv * v * k and dk * k².
     """
 
     records: tl.tensor  # fp32 [samples, kv_heads, chunks, SUM_FIELDS]
@@ -78,7 +78,8 @@ def measure_key_grads(
         k, v = load_summary(call.k, seq, V.qk.dim, True, V), load_summary(call.v, seq, V.v.dim, True, V)
         k_unit, v_unit = _units(call, gradient, seq, V)
         zeros = tl.zeros([step], tl.float32)
-        dk, dv, dk_k, dk_v, dv_v, dk_dk, dk_k_dk_k, dv_v_k = zeros, zeros, zeros, zeros, zeros, zeros, zeros, zeros
+        dk, dv, dk_k, dk_v, dv_v = zeros, zeros, zeros, zeros, zeros
+        dk_dk, dk_k_dk_k, dv_v_k, dk_k_k = zeros, zeros, zeros, zeros
         for start in range(seq.keys.first + chunk * step, seq.keys.end, chunks * step):
             keys = start + tl.arange(0, step)
             k_squares = load_row_squares(call.k, k, seq, keys, True)
@@ -93,10 +94,11 @@ def measure_key_grads(
             dk_dk += dk_squares * dk_squares
             dk_k_dk_k += dk_squares * k_squares * dk_squares * k_squares
             dv_v_k += dv_squares * v_squares * k_squares
+            dk_k_k += dk_squares * k_squares * k_squares
         record = sums.records + ((sample.to(tl.int64) * kv_heads + seq.kv_head) * chunks + chunk) * SUM_FIELDS
         tl.store(record, k_unit)
         tl.store(record + 1, v_unit)
-        totals = (dk, dv, dk_k, dk_v, dv_v, dk_dk, dk_k_dk_k, dv_v_k)
+        totals = (dk, dv, dk_k, dk_v, dv_v, dk_dk, dk_k_dk_k, dv_v_k, dk_k_k)
         for index in tl.static_range(len(totals)):
             tl.store(record + 2 + index, tl.sum(totals[index], 0))
 
@@ -126,6 +128,7 @@ def read_key_sums(call: Call, sums: KeySums, seq: SeqInfo, V: tl.constexpr) -> t
         tl.maximum(_share(dk_k, dk), tl.sum(k.squares, 0)),
         tl.maximum(v_square, tl.sum(v.squares, 0)),
         _share(_total(records, sums, 9), dv),
+        _share(_total(records, sums, 10), dk_k),
         _share(_total(records, sums, 7) / dk, dk),
         _share(_total(records, sums, 8) / dk_k, dk_k),
     )

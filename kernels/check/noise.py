@@ -15,19 +15,27 @@ from ..cast.summary import Summary, load_row_squares, load_summary
 from ..parts.rows import lse_offset, row_offset
 from ..parts.scales import Gradient, Tangents, gradient_scales, longest_row
 from ..parts.sequences import SeqInfo
+from .margins import (
+    ALIKE,
+    ALIKE_IN_DV,
+    FLAT_COPIES,
+    LONE_ERROR,
+    LONE_SCORE,
+    LONGEST_SCORE,
+    ROUNDING,
+    Attended,
+    add_rows,
+    few_copies,
+    fewness,
+    flatness,
+    new_tally,
+    norm_of,
+    ratio,
+    repeats,
+)
 
-ROUNDING = tl.constexpr(2.1e-4)  # the root mean square of fp16's relative error
 TRUNCATION = tl.constexpr(6.4e-9)  # the share that tensor cores cut off a sum, for each of its terms; measured on sm90
 FP32_ROUNDING = tl.constexpr(1e-5)  # as a variance: what is left of dP - delta where one key has all the weight
-
-# Margins on variances, for errors that are not many and independent. docs/precision.md says how they were set.
-ALIKE = tl.constexpr(2.0)  # equal values or weights round alike
-ALIKE_IN_DV = tl.constexpr(16.0)  # a key's weights may round alike in all rows, and dv has room to spare
-LONE_ERROR = tl.constexpr(8.0)  # an error that stands alone may be three times its typical size
-LONE_SCORE = tl.constexpr(40.0)  # so may the difference of two scores, each with half of dk
-FEW_KEYS = tl.constexpr(16.0)  # up to this many errors may be unlucky together
-REPEATS_BY_CHANCE = tl.constexpr(1.5)  # what `_repeats` may measure in rows that all differ
-LONGEST_SCORE = tl.constexpr(2.25)  # that of the longest q and k is seldom the one that counts
 
 
 class RowWeights(NamedTuple):
@@ -37,23 +45,6 @@ class RowWeights(NamedTuple):
     contested: tl.tensor  # the same for errors that move weight between keys, which vanish where one key has it all
     q_square: tl.tensor
     score_variance: tl.tensor  # against the longest key
-
-
-class Tally(NamedTuple):
-    """A running sum of the rows' variances."""
-
-    variances: tl.tensor
-    squares: tl.tensor  # of the errors that make them up, which tells whether they are few
-
-
-class Attended(NamedTuple):
-    """The keys that get the weight; see `key_grads`."""
-
-    k_square: tl.tensor
-    v_square: tl.tensor
-    k_v_square: tl.tensor  # the mean of their product, which is larger where one token is long in both
-    dk_concentration: tl.tensor  # one over the number of keys that make up dk
-    dq_concentration: tl.tensor  # the same for dq, where long keys count for more
 
 
 class GradientNoise(NamedTuple):
@@ -66,11 +57,6 @@ class GradientNoise(NamedTuple):
 
 
 @triton.jit
-def _ratio(part: tl.tensor, whole: tl.tensor) -> tl.tensor:
-    return tl.sum(part, 0) / tl.maximum(tl.sum(whole, 0), 1e-30)
-
-
-@triton.jit
 def hypot(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """Adds independent errors. Their squares might leave the range of fp32."""
     total = x + y
@@ -79,52 +65,15 @@ def hypot(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _new_tally(ROWS: tl.constexpr) -> Tally:
-    return Tally(tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32))
-
-
-@triton.jit
-def _add(tally: Tally, variances: tl.tensor, share: tl.tensor) -> Tally:
-    """`share` is the part of a row's variance that one key may make."""
-    return Tally(tally.variances + variances, tally.squares + variances * variances * share)
-
-
-@triton.jit
-def _norm(tally: Tally) -> tl.tensor:
-    return tl.sqrt(tl.sum(tally.variances, 0) + _ratio(tally.squares, tally.variances) * LONE_ERROR) * ROUNDING
-
-
-@triton.jit
 def _pairing(left: Summary, right: Summary) -> tl.tensor:
     """The sum of the squared terms of a dot product between unit rows. It is large if both stress the same channels."""
-    return _ratio(left.squares * right.squares, left.squares * tl.sum(right.squares, 0))
-
-
-@triton.jit
-def _repeats(x: Summary) -> tl.tensor:
-    """How many other rows equal a row, on average. Equal rows round alike, so their errors stay in the mean."""
-    copies = x.shared_error * x.count / tl.maximum(tl.sum(x.squares, 0) * (ROUNDING * ROUNDING), 1e-30)
-    return tl.maximum(copies - REPEATS_BY_CHANCE, 0.0)
-
-
-@triton.jit
-def _fewness(grad: Summary, v: Summary, attended: Attended) -> tl.tensor:
-    """Near 1 if the rounding of v makes only a few errors in dP.
-
-    That takes few distinct keys with weight, and one error for each: one channel counts, or the queries' dO are alike.
-    """
-    terms = grad.squares * v.squares
-    shares, alike = terms / tl.maximum(tl.sum(terms, 0), 1e-30), 1.0 - _ratio(grad.variances * v.squares, terms)
-    repeated = tl.minimum(_repeats(grad) * LONE_ERROR / tl.maximum(grad.count, 1.0), 1.0)
-    per_key = tl.maximum(tl.maximum(tl.sum(shares * shares, 0), alike * alike * alike * alike), repeated)
-    concentration = tl.maximum(attended.dk_concentration, attended.dq_concentration) * (1.0 + _repeats(v))
-    return per_key * tl.minimum(concentration * FEW_KEYS, 1.0)
+    return ratio(left.squares * right.squares, left.squares * tl.sum(right.squares, 0))
 
 
 @triton.jit
 def _spread(call: Call, v: Summary, stress: tl.tensor) -> tl.tensor:
     """The share of v's square by which its rows differ, with a `stress` on each channel. Dropout makes all differ."""
-    return tl.minimum(_ratio(stress * v.variances, stress * v.squares) + (1.0 - call.keep_rate), 1.0)
+    return tl.minimum(ratio(stress * v.variances, stress * v.squares) + (1.0 - call.keep_rate), 1.0)
 
 
 @triton.jit
@@ -169,13 +118,29 @@ def output_noise(call: Call, seq: SeqInfo, ROWS: tl.constexpr, V: tl.constexpr) 
     """Also the relative error that any result may have, however large it is: a score's, and that of a long sum."""
     q, k, v = _summaries(call, seq, V)
     score, spread, truncation = _score_variance(call, q, k), _spread(call, v, 1.0), _truncation(seq, True)
-    of_out = _new_tally(ROWS)
+    query_copies, of_out = 1.0 + repeats(q), new_tally(ROWS)
     for start in range(0, seq.queries.length, ROWS):
         row = _load_rows(call, seq, start + tl.arange(0, ROWS), q, score, V)
         variances = (row.largest + row.contested) * ALIKE + row.contested * row.score_variance * spread
-        of_out = _add(of_out, tl.where(row.largest > 0, variances + _mean_variance(v, truncation), 0.0), row.largest)
+        variances += row.largest * flatness(row.score_variance) * FLAT_COPIES + _mean_variance(v, truncation)
+        of_out = add_rows(of_out, tl.where(row.largest > 0, variances, 0.0), row.largest * query_copies)
     relative = tl.sqrt(score * LONGEST_SCORE + truncation + _truncation(seq, False)) * ROUNDING
-    return _norm(of_out) * v.longest, relative
+    return norm_of(of_out) * v.longest, relative
+
+
+@triton.jit
+def _weights_variance(row: RowWeights, query_copies: tl.tensor) -> tl.tensor:
+    """Of a row's weights, as dv sums them over the queries. Copies of a query err as one."""
+    variance = 2.0 * row.largest * (tl.sqrt(row.largest) * ALIKE_IN_DV + ALIKE)
+    variance += row.contested * row.score_variance * (1.0 + row.largest * ALIKE_IN_DV)
+    return variance * query_copies + row.largest * flatness(row.score_variance) * FLAT_COPIES
+
+
+@triton.jit
+def _key_square_in_dq(k: Summary, attended: Attended) -> tl.tensor:
+    """If very few keys make up dq, they may well be what the rows with the largest weights attend to."""
+    of_few = attended.long_k_square * few_copies(k, attended.dq_concentration / 4.0)
+    return tl.maximum(tl.maximum(attended.k_square, attended.k_v_square / attended.v_square), of_few)
 
 
 @triton.jit
@@ -189,12 +154,15 @@ def gradient_noise(
     longest_dp = longest_row(gradient.out, seq, False, V) * longest_row(call.v, seq, True, V) * scales.gain
     dp_terms = longest_dp * longest_dp * attended.v_square * _pairing(grad, v)
     score, spread = _score_variance(call, q, k) * attended.k_square, _spread(call, v, grad.squares)
-    luck, truncation = 1.0 + _fewness(grad, v, attended) * LONE_ERROR, _truncation(seq, True)
-    key_copies = 1.0 + _repeats(k) + _repeats(v)
+    luck, truncation = 1.0 + fewness(grad, v, attended) * LONE_ERROR, _truncation(seq, True)
+    key_copies, query_copies = 1.0 + repeats(k) + repeats(v), 1.0 + repeats(q)
+    k_square_in_dq = _key_square_in_dq(k, attended)
+    mean_key = tl.sum(k.squares - k.variances, 0) / k_square_in_dq
+    queries = (seq.queries.end - seq.queries.first).to(tl.float32)
 
-    of_logits, of_q, of_k, of_v = _new_tally(ROWS), _new_tally(ROWS), _new_tally(ROWS), _new_tally(ROWS)
+    of_logits, of_q, of_k, of_v = new_tally(ROWS), new_tally(ROWS), new_tally(ROWS), new_tally(ROWS)
     zeros = tl.zeros([ROWS], tl.float32)
-    shared_by_queries, grad_v_terms, scores_in_k = zeros, zeros, zeros
+    shared_by_queries, grad_v_terms, scores_in_k, largest_weights = zeros, zeros, zeros, zeros
     for start in range(0, seq.queries.length, ROWS):
         rows = start + tl.arange(0, ROWS)
         row = _load_rows(call, seq, rows, q, score, V)
@@ -203,40 +171,46 @@ def gradient_noise(
         dp_square, delta_square = grad_square * dp_terms, delta * delta
 
         # Rounding v leaves errors the size of dP's terms, and rounding P of dP itself. The rest scale with dP - delta.
-        from_v, from_long_sum = row.contested * dp_square * luck, truncation * delta_square
+        from_v = row.contested * dp_square * luck
+        # A sum that one key fills from the start loses more to truncation than one that grows.
+        from_long_sum = truncation * delta_square * (1.0 + 8.0 * row.largest * row.largest)
         logits = (from_v + row.contested * delta_square * ALIKE) * ALIKE
         logits += row.contested * dp_square * spread * (3.0 + row.score_variance)
         logits += row.largest * (from_long_sum + (dp_square + delta_square) * FP32_ROUNDING)
         if V.lse:
             grad_lse = tl.load(gradient.lse + lse_offset(seq) + rows, mask=row.largest > 0, other=0.0) * scales.from_lse
             logits += grad_lse * grad_lse * (2.0 * row.largest + row.contested * row.score_variance)
-        weights = 2.0 * row.largest * (tl.sqrt(row.largest) * ALIKE_IN_DV + ALIKE)
-        weights += row.contested * row.score_variance * (1.0 + row.largest * ALIKE_IN_DV)
-        of_logits = _add(of_logits, logits, row.largest)
+        of_logits = add_rows(of_logits, logits, row.largest)
         # In dq's sum, the copies of a key err as one key with all their weight, of which at most half is contested.
         together = tl.minimum(key_copies, tl.maximum(0.5 / tl.maximum(row.contested, 1e-30), 1.0))
         one_keys_share = tl.maximum(row.largest, attended.dq_concentration * ALIKE)
-        of_q = _add(of_q, logits * together + from_long_sum, one_keys_share)
-        of_k = _add(of_k, logits * row.q_square, row.largest)
-        of_v = _add(of_v, grad_square * weights, row.largest)
+        # Weights that round alike scale delta, and that error reaches dq through what is left of the mean key.
+        from_flat = flatness(row.score_variance) * delta_square * mean_key * ALIKE
+        of_q = add_rows(of_q, logits * together + from_long_sum + from_flat, one_keys_share)
+        of_k = add_rows(of_k, logits * row.q_square * query_copies, row.largest)
+        of_v = add_rows(of_v, grad_square * _weights_variance(row, query_copies), row.largest)
         shared_by_queries += (from_v + row.largest * from_long_sum) * row.q_square
         grad_v_terms += grad_square * row.largest
-        scores_in_k += logits * row.q_square * row.score_variance
+        scores_in_k += logits * row.q_square * query_copies * row.score_variance
+        largest_weights += row.largest
 
-    queries = (seq.queries.end - seq.queries.first).to(tl.float32)
     keys = tl.maximum(seq.keys.end - seq.keys.first, 1).to(tl.float32)
-    of_mean = tl.sqrt(_mean_variance(grad, _truncation(seq, False)) / keys) * queries * ROUNDING
+    # dO's mean error is spread over the keys, unless all queries lean on one. That matters only if their dO differ.
+    one_keys_part = tl.maximum(1.0 / keys, tl.sum(largest_weights, 0) / queries * ratio(grad.variances, grad.squares))
+    of_mean = tl.sqrt(_mean_variance(grad, _truncation(seq, False)) * one_keys_part) * queries * ROUNDING
     logit_scale = scales.logits * 2.0**V.weight_shift
     k_scale = q.longest * call.softmax_scale * logit_scale
-    k_per_v = tl.sqrt(_ratio(shared_by_queries, grad_v_terms)) * (k_scale / grad.longest) * ROUNDING
-    k_square_in_dq = tl.maximum(attended.k_square, attended.k_v_square / attended.v_square)
+    k_per_v = tl.sqrt(ratio(shared_by_queries, grad_v_terms)) * (k_scale / grad.longest) * ROUNDING
+    # Queries that share an offset give each key's dk one direction, and so one error.
+    q_offset = 1.0 - ratio(q.variances, q.squares)
+    dk_luck = tl.sqrt(1.0 + q_offset * q_offset * few_copies(v, 1.0 / keys) * LONE_ERROR)
     return GradientNoise(
-        _norm(of_logits) * logit_scale,
-        _norm(of_q) * (tl.sqrt(k_square_in_dq) * k.longest * call.softmax_scale) * logit_scale,
-        _norm(of_k) * k_scale,
-        hypot(_norm(of_v), of_mean) * grad.longest,
+        norm_of(of_logits) * logit_scale,
+        norm_of(of_q) * (tl.sqrt(k_square_in_dq) * k.longest * call.softmax_scale) * logit_scale,
+        norm_of(of_k) * dk_luck * k_scale,
+        hypot(norm_of(of_v), of_mean) * grad.longest,
         tl.where(grad.longest > 0, k_per_v, 0.0),
-        tl.sqrt(_ratio(scores_in_k, of_k.variances) * (1.0 + attended.dk_concentration * LONE_SCORE)) * ROUNDING,
+        tl.sqrt(ratio(scores_in_k, of_k.variances) * (1.0 + attended.dk_concentration * LONE_SCORE)) * ROUNDING,
     )
 
 
@@ -257,7 +231,7 @@ def tangent_noise(
     q_dot_terms, k_dot_terms = through_q * through_q * _pairing(q_dot, k), through_k * through_k * _pairing(q, k_dot)
     score, spread, truncation = _score_variance(call, q, k), _spread(call, v, 1.0), _truncation(seq, True)
 
-    of_logits, of_values = _new_tally(ROWS), _new_tally(ROWS)
+    of_logits, of_values = new_tally(ROWS), new_tally(ROWS)
     for start in range(0, seq.queries.length, ROWS):
         rows = start + tl.arange(0, ROWS)
         row = _load_rows(call, seq, rows, q, score, V)
@@ -269,8 +243,8 @@ def tangent_noise(
         logits += row.contested * terms * (2.0 * ALIKE + spread * (2.0 + row.score_variance))
         values = 2.0 * row.largest * ALIKE + row.contested * row.score_variance + _mean_variance(v_dot, truncation)
         of_logits, of_values = (
-            _add(of_logits, logits, row.largest),
-            _add(of_values, tl.where(row.largest > 0, values, 0.0), row.largest),
+            add_rows(of_logits, logits, row.largest),
+            add_rows(of_values, tl.where(row.largest > 0, values, 0.0), row.largest),
         )
-    noise = hypot(_norm(of_logits) * bound * v.longest, _norm(of_values) * v_dot.longest)
+    noise = hypot(norm_of(of_logits) * bound * v.longest, norm_of(of_values) * v_dot.longest)
     return noise, tl.sqrt(score * LONE_ERROR) * ROUNDING
