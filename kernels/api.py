@@ -91,11 +91,16 @@ def backward(
     grad_lse: Tensor | None,
     bias_grad: bool,
     observer: LateObserver = None,
+    owns_keys: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """dq, dk, dv and dbias. Unless the arithmetic is "native", the values of q, k and v are not read."""
+    """dq, dk, dv and dbias. Unless the arithmetic is "native", the values of q, k and v are not read.
+
+    If it `owns_keys`, dk and dv may be written over k and v.
+    """
     bias_grad = bias_grad and inputs.bias is not None
     lse = lse_gradient(inputs, options, saved, grad_lse) if options.return_lse else (None, None)
-    results = run(entry_points.BACKWARD, (*inputs, out, saved, grad_out, *lse), (options, bias_grad))
+    settings = entry_points.BackwardSettings(options, bias_grad, owns_keys)
+    results = run(entry_points.BACKWARD, (*inputs, out, saved, grad_out, *lse), settings)
     if observer and options.arithmetic == "auto":
         observer(late_heads(inputs, options, saved, results[-1]))
     return results[0], results[1], results[2], results[3] if bias_grad else None

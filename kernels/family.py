@@ -41,6 +41,7 @@ class Backward(NamedTuple):
     grads: tuple[Buffer, Buffer, Buffer]  # dq, dk and dv
     grad_bias: Buffer | None  # in fp32 it is added to, and comes zeroed; see `portable.partial_sums.bias_grad_sums`
     hi_lo: Any  # under "auto", this pass's own `Call.hi_lo`
+    owns_keys: bool  # nobody reads k and v after this call, so a pass may `Script.reuse` them
 
 
 class Tangent(NamedTuple):

@@ -59,6 +59,10 @@ attribute_key = private("utils._pytree.GetAttrKey", str, _NO_CONTAINER)
 
 # `empty_on_gpu(sizes, strides, dtype)` allocates on the current GPU, in half the time that `torch.empty` takes.
 empty_on_gpu = private("_C._dynamo.guards._empty_strided_cuda", None, _A_LITTLE_SLOWER)
+# In a backward pass: whether its graph may be run again.
+is_graph_retained = private(
+    "_C._autograd._get_current_graph_task_keep_graph", lambda: True, "the blocks' backward takes more memory"
+)
 _has_global_hooks = private("nn.modules.module._has_any_global_hook", lambda: True, "the blocks' layers are not fused")
 
 _AS_STOCK = "hand-written attention runs as stock"

@@ -21,7 +21,7 @@ class Cut(NamedTuple):
     programs: int
     dynamic: bool  # items differ in length, and go to whichever program is free
     splits: int = 1  # of the queries, for a tile of keys
-    whole_group: bool = False  # an item is a tile of keys with all its query heads
+    members: int = 1  # the query heads that an item takes past its keys: one, or a whole group
 
 
 def _makespan(items: int, steps: float, programs: int) -> float:
@@ -74,11 +74,10 @@ def cut_keys(plan: Plan, keys: int, may_join_heads: bool) -> Cut:
     mask = plan.inputs.sparse_mask
     alike = not variant.scaled and (mask is None or mask.shape[-3] == 1)
     fills_gpu = ceil_div(items // group, programs) * group <= _WORTH_OF_WHOLE_GROUPS * ceil_div(items, programs)
-    whole_group = may_join_heads and group > 1 and splits == 1 and alike and fills_gpu
-    if whole_group:
-        items //= group
+    members = group if may_join_heads and splits == 1 and alike and fills_gpu else 1
+    items //= members
     dynamic = variant.sparse or variant.packed or variant.query_mask or variant.key_mask or _is_band(plan)
-    return Cut(run, items, min(items, programs), dynamic, splits, whole_group)
+    return Cut(run, items, min(items, programs), dynamic, splits, members)
 
 
 def whole_heads(plan: Plan) -> Cut:

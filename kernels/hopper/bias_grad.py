@@ -154,7 +154,7 @@ def _add_keys(
     rows, columns = (query_start + row_steps)[:, None], (key_start + steps)[None, :]
     seq = later_seq(call, task.anchor, label.sample, V)
     logits = to_logits(products, label.scale, bias, call, seq, rows, columns, V)[0]
-    weights = weigh(logits, row_max[:, None], log2_scale(label.scale, V), log_weight[:, None])
+    weights = weigh(logits, row_max[:, None], log2_scale(label.scale, V), log_weight[:, None], V)
     grad_weights = drop(grad_weights, dropout_state(call, seq, V), seq, rows, columns, V)
     excess = grad_weights * label.gain - (delta * label.delta_scale)[:, None]
     # Both branches use the exponentials, or the compiler would put them off and run out of registers.

@@ -69,11 +69,13 @@ def _forward_tile(plan: Plan) -> Any:
 def _one_pass_tile(plan: Plan) -> Any:
     if plan.variant.lse:  # dq from centred keys would miss what the log-sum-exp adds
         return None
-    tile = _from_table("backward", plan, "resident")
-    if tile is not None and plan.q_len <= tile.resident and not plan.variant.packed:
-        items = plan.samples * plan.heads
-        if items >= 0.7 * ceil_div(items, plan.gpu.processors) * plan.gpu.processors:  # they keep the GPU busy
-            return tile
+    items = plan.samples * plan.heads
+    keeps_gpu_busy = items >= 0.7 * ceil_div(items, plan.gpu.processors) * plan.gpu.processors
+    if keeps_gpu_busy and not plan.variant.packed:
+        for trait in ("resident", "resident long"):
+            tile = _from_table("backward", plan, trait)
+            if tile is not None and plan.q_len <= tile.resident:
+                return tile
     return None if plan.options.deterministic else _from_table("backward", plan)
 
 

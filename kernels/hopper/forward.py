@@ -100,7 +100,7 @@ def _load(shared: gl.tuple, own: gl.tuple, V: gl.constexpr, T: gl.constexpr) -> 
     call, _, buffers = shared
     work, q_source, key_sources = own
     context = (q_source, key_sources, buffers)
-    for_each_tile(_load_tile, call, work, buffers.queue, context, T.groups * ROWS, T.keys, False, False, V, T)
+    for_each_tile(_load_tile, call, work, buffers.queue, context, T.groups * ROWS, T.keys, False, 1, V, T)
 
 
 @gluon.jit

@@ -43,12 +43,13 @@ def to_fp32(tile: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def column_positions(start: gl.tensor, steps: gl.tensor) -> gl.tensor:
-    """`start + steps` for the columns of a product: one sum for each thread, and constants on top.
+    """`start + steps` for the columns of a product, where `start` is a multiple of their number.
 
-    The `mov` hides the sum from the compiler, which would else keep each column's offset in a register over the loop.
+    The `mov` and the `|` hide the sums from the compiler. It would else add each column's offset to whatever stays the
+    same over the loop, and keep them all in registers.
     """
     own = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [start + (steps & 6)], gl.int32, True, 1)
-    return own + (steps & ~6)
+    return own | (steps & ~6)
 
 
 @gluon.jit

@@ -102,7 +102,7 @@ def _load(shared: gl.tuple, own: gl.tuple, V: gl.constexpr, T: gl.constexpr) -> 
     call, gradient, out, _, _, buffers = shared
     work, query_sources, key_sources = own
     context = (query_sources, key_sources, gradient, out, buffers)
-    for_each_tile(_load_tile, call, work, buffers.queue, context, T.groups * ROWS, T.keys, False, False, V, T)
+    for_each_tile(_load_tile, call, work, buffers.queue, context, T.groups * ROWS, T.keys, False, 1, V, T)
 
 
 @gluon.jit
@@ -153,7 +153,7 @@ def _score_grads(
     products = warpgroup_mma_wait(len(V.v.widths) + LATER, deps=[pending[0]])
     logits = masked_logits(products, queries.scale, bias, call, queries.tile, (queries.start, key_start), V)
     logits = subtract_unless_zero(logits, queries.row_max[:, None])
-    weights = weigh(logits, 0.0, log2_scale(queries.scale, V), queries.log_weight[:, None])
+    weights = weigh(logits, 0.0, log2_scale(queries.scale, V), queries.log_weight[:, None], V)
     receive(stream.k_ring, count)  # it has come, but this branch keeps ptxas from waiting for dP before the weights
     grad_weights = warpgroup_mma_wait(LATER, deps=[pending[1]])
     release(stream.v_ring, count)

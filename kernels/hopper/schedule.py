@@ -57,10 +57,10 @@ def _interleave_heads(index: gl.tensor, per_head: gl.tensor, total: gl.tensor) -
 
 
 @gluon.jit
-def _head_flags(work: Work, seq: SeqInfo, WHOLE_GROUP: gl.constexpr) -> gl.tensor:
+def _head_flags(work: Work, seq: SeqInfo, MEMBERS: gl.constexpr) -> gl.tensor:
     flags = gl.cast(0, gl.int32)
     if work.flags is not None:
-        for member in range(seq.sizes.group if WHOLE_GROUP else 1):
+        for member in range(MEMBERS):
             flags |= gl.load(flags_at(work.flags, seq) + member)
     return flags
 
@@ -75,13 +75,13 @@ def for_each_tile(
     OWN: gl.constexpr,
     OTHER: gl.constexpr,
     OF_KEYS: gl.constexpr,
-    WHOLE_GROUP: gl.constexpr,
+    MEMBERS: gl.constexpr,
     V: gl.constexpr,
     T: gl.constexpr,
 ) -> None:
     """Post each of this program's tiles, and call `LOAD` for those that have a step to take.
 
-    With `WHOLE_GROUP`, a tile of keys serves all query heads of its group, and names the first of them.
+    A tile of keys serves `MEMBERS` query heads of its group, and names the first of them.
     """
     posted, loaded_tiles, loaded_steps = 0, 0, 0
     items, run, splits = read_size(work.items), read_size(work.run), read_size(work.splits)
@@ -91,10 +91,9 @@ def for_each_tile(
         per_head = tiles_per_head(sizes, sizes.k_len if OF_KEYS else sizes.q_len, run * OWN, V)
         if V.sparse:
             index = _interleave_heads(index, per_head, items // splits)
-        if WHOLE_GROUP:
-            index += index // per_head * per_head * (sizes.group - 1)
+        index += index // per_head * per_head * (MEMBERS - 1)
         seq, run_start = locate(call, index, run * OWN, OF_KEYS, V)
-        flags = _head_flags(work, seq, WHOLE_GROUP)
+        flags = _head_flags(work, seq, MEMBERS)
         tiles = gl.cdiv(seq.keys.length if OF_KEYS else seq.queries.length, OWN)
         first = run_start // OWN
         for place in range(first, gl.where(runs_here(call, seq, V), gl.minimum(first + run, tiles), 0)):

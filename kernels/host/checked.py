@@ -41,7 +41,6 @@ def backward(job: Backward) -> None:
 
 def _backward(job: Backward) -> None:
     plan, (fp16, hi_lo) = job.plan, job.plan.variants
-    again = job._replace(call=_second_run(job))
     key_norms = plan.script.scratch.take((plan.batches, plan.kv_heads, 2, plan.k_len), torch.float32)
     with_norms = job._replace(gradient=job.gradient._replace(key_norms=key_norms))
     with plan.script.scratch.lent():
@@ -52,6 +51,8 @@ def _backward(job: Backward) -> None:
         families.attend("bias_grad", survivors, fp16)
         if logit_noise is not None:
             check.check_bias_grad(plan, survivors.call, logit_noise, job.grad_bias)
+    anchor = new_rows(plan.script.scratch, plan.inputs, planes=1)
+    again = job._replace(call=_second_run(job), gradient=job.gradient._replace(anchor=anchor))
     gather_row_statistics(again, hi_lo)
     families.attend("backward", again, hi_lo)
     if job.grad_bias is not None:

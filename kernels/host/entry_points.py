@@ -5,6 +5,7 @@ A step before or after the attention (a norm, a gate) goes into `FORWARD_STEPS`,
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 
@@ -88,7 +89,7 @@ def _likely_backward(tensors: Tensors, forward: Script, options: Options) -> Scr
     grad_out = Buffer(0, out.shape, out.dtype, tuple(math.prod(padded[axis + 1 :]) for axis in range(len(padded))))
     grad_lse = lse[0] if lse else None  # also stands in for `lse_absmax`, of which only the dtype counts
     script = Script(forward.device, (*inputs, out, saved, grad_out, grad_lse, grad_lse))
-    _write_backward(script, (options, inputs.bias is not None and inputs.bias.requires_grad))
+    _write_backward(script, BackwardSettings(options, inputs.bias is not None and inputs.bias.requires_grad))
     return script
 
 
@@ -107,8 +108,14 @@ def _view_for(plan: Plan, tokens: Buffer) -> View:
     return cast_view(plan, *new_cast(plan.script.scratch, tokens, plan.inputs, plan.options))
 
 
-def _prepare_backward(tensors: Tensors, settings: tuple[Options, bool]) -> Tensors:
-    return _prepare_derivative(tensors, settings[0], operands=1)
+class BackwardSettings(NamedTuple):
+    options: Options
+    wants_bias_grad: bool
+    owns_keys: bool = False  # see `Backward`
+
+
+def _prepare_backward(tensors: Tensors, settings: BackwardSettings) -> Tensors:
+    return _prepare_derivative(tensors, settings.options, operands=1)
 
 
 def _zero_bias_grad(job: Backward) -> None:
@@ -135,17 +142,16 @@ def _differentiate(job: Backward) -> None:
 BACKWARD_STEPS = (_zero_bias_grad, _cast_grad_out, _differentiate)
 
 
-def _write_backward(script: Script, settings: tuple[Options, bool]) -> None:
-    options, wants_bias_grad = settings
+def _write_backward(script: Script, settings: BackwardSettings) -> None:
+    options, wants_bias_grad, owns_keys = settings
     inputs, (out, saved, grad_out, grad_lse, lse_absmax) = _apart(script.given)
     plan = Plan(script, with_block_lists(script, inputs, options), options)
     gradient = Gradient(_view_for(plan, grad_out), grad_lse, lse_absmax, new_rows(script.scratch, inputs, planes=1))
     grad_q, grad_k, grad_v = (script.result(x.shape, x.dtype) for x in (inputs.q, inputs.k, inputs.v))
     grad_bias = script.result(inputs.bias.shape, inputs.bias.dtype) if inputs.bias and wants_bias_grad else None
     call = bind(plan, saved)
-    job = Backward(
-        plan, call, out, grad_out, gradient, (grad_q, grad_k, grad_v), grad_bias, checked.new_flags(plan, call)
-    )
+    grads, hi_lo = (grad_q, grad_k, grad_v), checked.new_flags(plan, call)
+    job = Backward(plan, call, out, grad_out, gradient, grads, grad_bias, hi_lo, owns_keys)
     for step in BACKWARD_STEPS:
         step(job)
 

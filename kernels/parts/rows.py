@@ -2,6 +2,7 @@
 
 Where FlashAttention keeps one log-sum-exp, we keep a row maximum and a log-weight, so that a normalised weight is
 `exp2((logit - row_max) * scale_log2 + log_weight)`. Each is a plane of a buffer `[batch, heads, planes, rows]`.
+A sum in the exponent would cost hi + lo three bits, so it keeps `2**log_weight` instead, and -inf for an empty row.
 
 Each sample's rows start on a multiple of ROW_STEP, and each buffer ends in ROW_SLACK spare entries. So whole tiles
 load as unmasked vectors, and what lies past a sample's end is cleared afterwards, in edge tiles alone.
@@ -60,6 +61,8 @@ def store_softmax(
     row_max = tl.where(live, row_max, 0.0)
     is_small = tl.abs(row_max * scale_log2) < (SMALL_ROW_MAX if V.parts == 1 else 0.0)
     log_weight = V.weight_shift - log_sum - tl.where(is_small, row_max * scale_log2, 0.0)
+    if V.parts == 2:
+        log_weight = tl.div_rn(tl.full(rows.shape, 4.0**V.weight_shift, tl.float32), tl.where(live, row_sum, 1.0))
     pointers = call.softmax + row_offset(seq, 2, V) + rows
     tl.store(pointers, tl.where(is_small, 0.0, row_max), mask=exists)
     tl.store(pointers + plane_length(seq, V), tl.where(live, log_weight, float("-inf")), mask=exists)

@@ -24,6 +24,7 @@ class Gradient(NamedTuple):
     lse: tl.tensor  # fp32 [batch, heads, q_len]; 0 for rows that see nothing
     lse_absmax: tl.tensor  # fp32 [samples, heads]: the largest magnitude in `lse`
     delta: tl.tensor  # for each query, rowsum(dO * O) - dLSE, on the scale of `dP * gain`
+    anchor: tl.tensor = None  # for the heads that "auto" raises; see `parts.score_grads`
     key_norms: tl.tensor = None  # under "auto", fp32 [batch, kv_heads, 2, k_len]: the norms of dk's rows, then dv's
 
 

@@ -98,20 +98,23 @@ def hide(
 
 
 @triton.jit
-def weigh(logits: tl.tensor, row_max: tl.tensor, scale_log2: tl.tensor, log_weight: tl.tensor) -> tl.tensor:
+def weigh(
+    logits: tl.tensor, row_max: tl.tensor, scale_log2: tl.tensor, log_weight: tl.tensor, V: tl.constexpr
+) -> tl.tensor:
     """Softmax weights. Subtracting the row maximum before scaling is exact for the largest logit, however large."""
-    return tl.exp2(tl.fma(logits - row_max, scale_log2, log_weight))
+    if V.parts == 2:  # the log-weight is no logarithm then; see `parts.rows`
+        is_empty = log_weight == float("-inf")
+        exponents = tl.fma(logits - row_max, scale_log2, tl.where(is_empty, log_weight, 0.0))
+        return tl.exp2(exponents) * tl.where(is_empty, 0.0, log_weight)
+    else:
+        return tl.exp2(tl.fma(logits - row_max, scale_log2, log_weight))
 
 
 @triton.jit
-def movable(weights: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """The weights for dS. Where one key has them all, dP - delta is only rounding, which a long q or k would magnify.
-
-    That matters at the accuracy of hi + lo. A gradient of the log-sum-exp does reach such a key.
-    """
-    if V.parts == 2 and not V.lse:
-        weights = tl.where(weights >= 2.0**V.weight_shift, 0.0, weights)
-    return weights
+def weigh_unnormalised(logits: tl.tensor, row_max: tl.tensor, scale_log2: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    """For a running softmax. The largest logit so far gets 2**weight_shift."""
+    log_weight = tl.cast(2.0**V.weight_shift if V.parts == 2 else V.weight_shift, tl.float32)
+    return weigh(logits, finite_max(row_max)[:, None], scale_log2, log_weight, V)
 
 
 @triton.jit

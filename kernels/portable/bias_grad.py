@@ -9,7 +9,8 @@ from ..arguments import Call, read_size
 from ..parts.dropout import drop, dropout_state
 from ..parts.rows import load_softmax, row_offset
 from ..parts.scales import Gradient, gradient_scales, product_scale
-from ..parts.scores import hide, load_bias, log2_scale, movable, to_logits, weigh
+from ..parts.score_grads import complete_delta, score_grads
+from ..parts.scores import hide, load_bias, log2_scale, to_logits, weigh
 from ..parts.sequences import (
     SeqInfo,
     last_segment,
@@ -68,10 +69,11 @@ def _add_sample(
         logits = hide_sparse(logits, call, seq, (query_start, key_start), steps, False)
     if V.window:
         logits = hide(logits, seen[None, :], seq, rows[:, None], columns[None, :], V)
-    weights = weigh(logits, row_max[:, None], log2_scale(scale, V), log_weight[:, None])
+    weights = weigh(logits, row_max[:, None], log2_scale(scale, V), log_weight[:, None], V)
     grad_weights = drop(grad_weights, dropout_state(call, seq, V), seq, rows[:, None], columns[None, :], V)
-    grad_logits = grad_weights * (scales.gain * scales.logits) - (delta * scales.logits)[:, None]
-    return tl.where(live[:, None] & seen[None, :], total + movable(weights, V) * grad_logits, total)
+    whole_delta = complete_delta(delta * scales.logits, log_weight, gradient, seq, stored_rows, V)
+    grad_logits = score_grads(weights, grad_weights, scales.gain * scales.logits, whole_delta, 1, V)
+    return tl.where(live[:, None] & seen[None, :], total + grad_logits, total)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from ..parts.dropout import drop, dropout_state
 from ..parts.residual import residual_of
 from ..parts.rows import store_softmax
 from ..parts.scales import keep_rate, normalise, product_scale, scale_of, validity
-from ..parts.scores import finite_max, hide, load_bias, log2_scale, to_logits, weigh
+from ..parts.scores import finite_max, hide, load_bias, log2_scale, to_logits, weigh_unnormalised
 from ..parts.sequences import SeqInfo, visible, visible_in_tile
 from ..parts.sparse import hide_sparse
 from ..parts.walk import on_edge, visit_start, walk
@@ -48,7 +48,7 @@ def _attend(
 
             new_max = tl.maximum(row_max, tl.max(logits, 1))
             rescale = tl.exp2((row_max - finite_max(new_max)) * scale_log2)
-            weights = weigh(logits, finite_max(new_max)[:, None], scale_log2, V.weight_shift * 1.0)
+            weights = weigh_unnormalised(logits, new_max, scale_log2, V)
             row_max = new_max
             row_sum = row_sum * rescale + tl.sum(weights, 1)
             weights = drop(weights, rng, seq, rows[:, None], columns[None, :], V)

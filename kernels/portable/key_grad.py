@@ -8,7 +8,8 @@ from ..parts.dropout import drop, dropout_state
 from ..parts.operands import split_offset
 from ..parts.rows import clear_rows, load_softmax, row_offset
 from ..parts.scales import gradient_scales, product_scale, scale_of
-from ..parts.scores import hide, load_bias, log2_scale, movable, to_logits, weigh
+from ..parts.score_grads import complete_delta, score_grads
+from ..parts.scores import hide, load_bias, log2_scale, to_logits, weigh
 from ..parts.sequences import SeqInfo, visible, visible_in_tile
 from ..parts.sparse import hide_sparse
 from ..parts.walk import on_edge, split_of, visit_start, walk
@@ -55,9 +56,10 @@ def _differentiate(
                 logits = hide(logits, seen[None, :], seq, rows[None, :], columns[:, None], V)
                 row_max, log_weight, delta = clear_rows(seen, row_max, log_weight, delta)
 
-            weights = weigh(logits, row_max[None, :], scale_log2, log_weight[None, :])
+            weights = weigh(logits, row_max[None, :], scale_log2, log_weight[None, :], V)
             grad_weights = drop(grad_weights, rng, seq, rows[None, :], columns[:, None], V)
-            grad_scores = movable(weights, V) * (grad_weights * scales.gain - delta[None, :]) * cap_slope
+            whole_delta = complete_delta(delta, log_weight, buffers[0], seq, rows, V)
+            grad_scores = score_grads(weights, grad_weights, scales.gain, whole_delta, 0, V) * cap_slope
             if T.slices > 1:
                 q = load_block(call.q, seq, query_start, seen, first_k_channel, T.qk_slice, False, V)
                 grad_out = load_block(buffers[0].out, seq, query_start, seen, first_v_channel, T.v_slice, False, V)

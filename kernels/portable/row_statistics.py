@@ -1,6 +1,7 @@
 """Each query's softmax statistics and delta, computed anew for the heads that "auto" differentiates as hi + lo.
 
 Such a head's forward pass may have run on fp16. Its output is no use then, but delta is also the weighted mean of dP.
+It is found in two parts; see `parts.score_grads`.
 """
 
 import triton
@@ -10,7 +11,7 @@ from ..arguments import Call
 from ..parts.dropout import drop, dropout_state
 from ..parts.rows import lse_offset, row_offset, store_softmax
 from ..parts.scales import gradient_scales, product_scale
-from ..parts.scores import finite_max, hide, load_bias, log2_scale, to_logits, weigh
+from ..parts.scores import finite_max, hide, load_bias, log2_scale, to_logits, weigh_unnormalised
 from ..parts.sequences import SeqInfo, visible, visible_in_tile
 from ..parts.sparse import hide_sparse
 from ..parts.walk import on_edge, visit_start, walk
@@ -33,7 +34,8 @@ def _gather(
 
     row_max = tl.full([T.own], float("-inf"), tl.float32)
     row_sum = tl.zeros([T.own], tl.float32)
-    weighted_sum = tl.zeros([T.own], tl.float32)
+    anchor = tl.zeros([T.own], tl.float32)  # the weighted mean of dP so far
+    excess = tl.zeros([T.own], tl.float32)  # the weighted sum of dP - anchor
     if route.count > 0:  # as in the forward pass
         for step in tl.range(route.count, num_stages=T.pair_stages):
             key_start = visit_start(route, step, T.other, V.key_mask)
@@ -52,21 +54,24 @@ def _gather(
 
             new_max = tl.maximum(row_max, tl.max(logits, 1))
             rescale = tl.exp2((row_max - finite_max(new_max)) * scale_log2)
-            weights = weigh(logits, finite_max(new_max)[:, None], scale_log2, V.weight_shift * 1.0)
+            weights = weigh_unnormalised(logits, new_max, scale_log2, V)
             grad_weights = drop(grad_weights, rng, seq, rows[:, None], columns[None, :], V)
-            row_max = new_max
-            row_sum = row_sum * rescale + tl.sum(weights, 1)
-            weighted_sum = weighted_sum * rescale + tl.sum(weights * grad_weights, 1)
+            earlier_sum = row_sum * rescale
+            row_max, row_sum = new_max, earlier_sum + tl.sum(weights, 1)
+            mean = (anchor * earlier_sum + tl.sum(weights * grad_weights, 1)) / tl.where(row_sum == 0, 1.0, row_sum)
+            excess = excess * rescale + (anchor - mean) * earlier_sum
+            excess += tl.sum(weights * (grad_weights - mean[:, None]), 1)
+            anchor = mean
 
     live = rows_seen & (row_sum != 0)
     store_softmax(call, None, seq, rows, live, row_max, row_sum, scale_log2, V)
     scales = gradient_scales(call, buffers[0], seq, V)
-    delta = weighted_sum / row_sum * scales.gain
+    delta = excess / row_sum * scales.gain
     if V.lse:
         delta -= tl.load(buffers[0].lse + lse_offset(seq) + rows, mask=live, other=0.0) * scales.from_lse
-    tl.store(
-        buffers[0].delta + row_offset(seq, 1, V) + rows, tl.where(live, delta, 0.0), mask=rows < seq.queries.length
-    )
+    places, exists = row_offset(seq, 1, V) + rows, rows < seq.queries.length
+    tl.store(buffers[0].anchor + places, tl.where(live, anchor, 0.0), mask=exists)
+    tl.store(buffers[0].delta + places, tl.where(live, delta, 0.0), mask=exists)
 
 
 @triton.jit(do_not_specialize=["programs"])

@@ -1,5 +1,7 @@
 """The forward-mode derivative: with dS the logits' tangent, dO = (P * dS) @ v + P @ dv - rowsum(P * dS) * O."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -31,44 +33,90 @@ def _logit_bound(call: Call, tangents: Tangents, seq: SeqInfo, V: tl.constexpr) 
     return bound
 
 
+class _Queries(NamedTuple):
+    """A program's tile."""
+
+    start: tl.tensor
+    q: tl.tuple
+    q_dot: tl.tuple
+    row_max: tl.tensor
+    log_weight: tl.tensor
+    scale: tl.tensor  # of the products
+    bound: tl.tensor  # the next two, and so dS, are divided by it
+    q_dot_scale: tl.tensor
+    k_dot_scale: tl.tensor
+
+
+@triton.jit
+def _weigh_keys(
+    call: Call,
+    tangents: Tangents,
+    seq: SeqInfo,
+    tile: _Queries,
+    key_start: tl.tensor,
+    seen: tl.tensor,
+    offset: tl.tensor,
+    V: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tuple:
+    """P and P * (dS - offset), for a tile of keys."""
+    rows, columns = tile.start + tl.arange(0, T.own)[:, None], key_start + tl.arange(0, T.other)[None, :]
+    k = load_block(call.k, seq, key_start, seen, 0, V.qk, True, V)
+    bias = load_bias(call.bias, seq, rows, columns, V)
+    logits, cap_slope = to_logits(contract(tile.q, k), tile.scale, bias, call, seq, rows, columns, V)
+    if V.sparse:
+        steps = (tl.arange(0, T.own), tl.arange(0, T.other))
+        logits = hide_sparse(logits, call, seq, (tile.start, key_start), steps, False)
+    logits = hide(logits, seen[None, :], seq, rows, columns, V)
+    weights = weigh(logits, tile.row_max[:, None], log2_scale(tile.scale, V), tile.log_weight[:, None], V)
+
+    logits_dot = contract(tile.q_dot, k) * tile.q_dot_scale
+    k_dot = load_block(tangents.k, seq, key_start, seen, 0, V.qk, True, V)
+    logits_dot = (logits_dot + contract(tile.q, k_dot) * tile.k_dot_scale) * cap_slope
+    logits_dot += load_bias(tangents.bias, seq, rows, columns, V) * (1.0 / tile.bound)
+    return weights, tl.where(weights == 0, 0.0, weights * (logits_dot - offset[:, None]))
+
+
 @triton.jit
 def _push_forward(
     call: Call, buffers: tl.tuple, seq: SeqInfo, start: tl.tensor, share: tl.tensor, V: tl.constexpr, T: tl.constexpr
 ) -> None:
+    weight_scale: tl.constexpr = 0.5**V.weight_shift
     rows = start + tl.arange(0, T.own)
     rows_seen = visible(call.queries, seq.queries, rows, V.query_mask)
     first_channel = share * T.v_slice.widths[0]
-    q = load_block(call.q, seq, start, rows_seen, 0, V.qk, False, V)
-    q_dot = load_block(buffers[0].q, seq, start, rows_seen, 0, V.qk, False, V)
     row_max, log_weight = load_softmax(call, seq, rows, V)
-    scale = product_scale(call, call.q, call.k, seq, V)
     bound = _logit_bound(call, buffers[0], seq, V)
-    q_dot_scale = product_scale(call, buffers[0].q, call.k, seq, V) / bound
-    k_dot_scale = product_scale(call, call.q, buffers[0].k, seq, V) / bound
+    tile = _Queries(
+        start,
+        load_block(call.q, seq, start, rows_seen, 0, V.qk, False, V),
+        load_block(buffers[0].q, seq, start, rows_seen, 0, V.qk, False, V),
+        row_max,
+        log_weight,
+        product_scale(call, call.q, call.k, seq, V),
+        bound,
+        product_scale(call, buffers[0].q, call.k, seq, V) / bound,
+        product_scale(call, call.q, buffers[0].k, seq, V) / bound,
+    )
     rng = dropout_state(call, seq, V)
     route = walk(call, seq, start, T.own, T.other, False, V)
 
-    lse_dot = tl.zeros([T.own], tl.float32)
+    # A row's mean dS drops out of dO, but its rounding would stay. So hi + lo walks twice, to take it out first.
+    offset, lse_dot = tl.zeros([T.own], tl.float32), tl.zeros([T.own], tl.float32)
+    if V.parts == 2:
+        for step in tl.range(route.count, num_stages=T.pair_stages):
+            key_start = visit_start(route, step, T.other, V.key_mask)
+            seen = visible_in_tile(call.keys, seq.keys, key_start, tl.arange(0, T.other), V.key_mask)
+            weighted = _weigh_keys(call, buffers[0], seq, tile, key_start, seen, tl.zeros_like(offset), V, T)[1]
+            offset += tl.sum(weighted, 1) * weight_scale
+
     through_logits = zero_accumulator(T.own, T.v_slice)
     through_values = zero_accumulator(T.own, T.v_slice)
     for step in tl.range(route.count, num_stages=T.pair_stages):
         key_start = visit_start(route, step, T.other, V.key_mask)
         columns = key_start + tl.arange(0, T.other)
         seen = visible_in_tile(call.keys, seq.keys, key_start, tl.arange(0, T.other), V.key_mask)
-        k = load_block(call.k, seq, key_start, seen, 0, V.qk, True, V)
-        bias = load_bias(call.bias, seq, rows[:, None], columns[None, :], V)
-        logits, cap_slope = to_logits(contract(q, k), scale, bias, call, seq, rows[:, None], columns[None, :], V)
-        if V.sparse:
-            steps = (tl.arange(0, T.own), tl.arange(0, T.other))
-            logits = hide_sparse(logits, call, seq, (start, key_start), steps, False)
-        logits = hide(logits, seen[None, :], seq, rows[:, None], columns[None, :], V)
-        weights = weigh(logits, row_max[:, None], log2_scale(scale, V), log_weight[:, None])
-
-        logits_dot = contract(q_dot, k) * q_dot_scale
-        k_dot = load_block(buffers[0].k, seq, key_start, seen, 0, V.qk, True, V)
-        logits_dot = (logits_dot + contract(q, k_dot) * k_dot_scale) * cap_slope
-        logits_dot += load_bias(buffers[0].bias, seq, rows[:, None], columns[None, :], V) * (1.0 / bound)
-        weighted = tl.where(weights == 0, 0.0, weights * logits_dot)
+        weights, weighted = _weigh_keys(call, buffers[0], seq, tile, key_start, seen, offset, V, T)
         lse_dot += tl.sum(weighted, 1)
 
         v = load_block(call.v, seq, key_start, seen, first_channel, T.v_slice, True, V)
@@ -78,7 +126,6 @@ def _push_forward(
         weights = drop(weights, rng, seq, rows[:, None], columns[None, :], V)
         through_values = accumulate(through_values, weights, v_dot)
 
-    weight_scale: tl.constexpr = 0.5**V.weight_shift
     live = rows_seen & (log_weight != float("-inf"))
     lse_dot = tl.where(live, lse_dot * weight_scale * bound, 0.0) * validity(seq)
     chunks = ()
@@ -90,7 +137,11 @@ def _push_forward(
     tl.debug_barrier()  # the tangent may take the place of an output that another thread reads
     store_result(buffers[2], seq, rows, chunks, first_channel, T.v_slice, False)
     if share == 0:
-        tl.store(buffers[3] + lse_offset(seq) + rows, lse_dot, mask=rows < seq.queries.length)
+        tl.store(
+            buffers[3] + lse_offset(seq) + rows,
+            lse_dot + tl.where(live, offset * bound, 0.0),
+            mask=rows < seq.queries.length,
+        )
 
 
 @triton.jit(do_not_specialize=["programs"])

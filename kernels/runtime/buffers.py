@@ -67,6 +67,10 @@ class Arena:
         self._peak, self.size = self.capacity, size
 
 
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def is_descriptor(leaf: Any) -> bool:
     """Whether it is one of Gluon's, whose `base` is a `Buffer`."""
     return hasattr(leaf, "block_shape")

@@ -1,7 +1,6 @@
 """Scripts made ready to run, and kept by the signature of their call."""
 
 import contextlib
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from fa_modules.core.torch_internals import empty_on_gpu
 from ..arguments import ALIGNMENT
 from ..hardware import made_current
 from . import compiler
-from .buffers import Buffer, is_descriptor, with_tensors
+from .buffers import Buffer, contiguous_strides, is_descriptor, with_tensors
 from .driver import DirectLaunches, ensure_context
 from .script import Script
 
@@ -52,10 +51,6 @@ def launcher_for(script: Script) -> Callable[[Tensors], None]:
     return DirectLaunches(calls) if calls and len(calls) == len(script.launches) else through_triton(script)
 
 
-def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
-
-
 class Program:
     def __init__(self, script: Script, prepares: bool) -> None:
         self.prepares = prepares
@@ -63,7 +58,11 @@ class Program:
         self._gpu = script.device.index if script.device.type == "cuda" else None
         self._has_scratch = script.scratch.capacity > 0
         scratch = [Buffer(0, (script.scratch.capacity,), torch.uint8)] if self._has_scratch else []
-        self._allocations = [(x.shape, _contiguous_strides(x.shape), x.dtype) for x in (*scratch, *script.results)]
+        needed = [*scratch, *script.results]
+        self._allocations = [
+            (x.shape, contiguous_strides(x.shape), x.dtype) for x in needed if x.base not in script.reused
+        ]
+        self._reuses = [(place, script.reused[x.base]) for place, x in enumerate(needed) if x.base in script.reused]
         self._launch_all = launcher_for(script)
 
     def run(self, given: Tensors) -> list[Tensor]:
@@ -75,6 +74,8 @@ class Program:
         else:
             # By position, a tuple of sizes takes PyTorch twice as long to parse.
             fresh = [torch.empty(size=shape, dtype=dtype, device=self._device) for shape, _, dtype in self._allocations]
+        for place, source in self._reuses:
+            fresh.insert(place, given[source].detach())
         if self._has_scratch:
             self._launch_all((*given, *fresh))
             return fresh[1:]

@@ -8,7 +8,7 @@ import torch
 
 from ..hardware import interpreting
 from . import compiler
-from .buffers import Arena, Buffer
+from .buffers import Arena, Buffer, contiguous_strides
 from .compiler import Launch, Loaded
 
 
@@ -23,11 +23,17 @@ class Script:
         ]
         self.scratch = Arena(len(given))
         self.results: list[Buffer] = []
+        self.reused: dict[int, int] = {}  # by `Buffer.base`: a result, and the given tensor whose memory it takes
         self.launches: list[tuple[Launch, Loaded | None]] = []
 
     def result(self, shape: Sequence[int], dtype: torch.dtype) -> Any:
         self.results.append(Buffer(self.scratch.base + 1 + len(self.results), tuple(shape), dtype))
         return self.results[-1]
+
+    def reuse(self, given: Buffer, result: Buffer) -> None:
+        """Put `result` in the memory of a tensor like it, if that is contiguous. No read may follow a write."""
+        if given.strides == contiguous_strides(result.shape):
+            self.reused[result.base] = given.base
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> Loaded | None:
         """Gives the kernel, if it has been compiled."""

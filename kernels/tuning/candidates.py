@@ -59,7 +59,7 @@ def _key_tiles(entry: TableEntry) -> list[KeyTile]:
     shapes = [(3, 1, 1, 0), (4, 1, 1, 0), (4, 1, 1, 1), (3, 1, 0, 1), (3, 2, 0, 1)]
     if not entry.has("resident"):
         return [KeyTile(*shape) for shape in shapes]
-    resident = 512 if entry.dim <= 32 else 384 if entry.dim <= 48 else 256
+    resident = 768 if entry.has("long") else 512 if entry.dim <= 32 else 384 if entry.dim <= 48 else 256
     return [KeyTile(*shape, 0, resident, score_stages) for shape in [*shapes, (2, 1, 0, 1)] for score_stages in (2, 4)]
 
 

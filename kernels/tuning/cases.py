@@ -39,7 +39,7 @@ def _shape(entry: TableEntry) -> tuple[int, int, int, int]:
     if entry.has("short"):
         return 16, 8, 4096, 192
     if entry.has("long"):
-        return 4, 16, 4096, 4096
+        return (128, 8, 768, 768) if entry.has("resident") else (4, 16, 4096, 4096)
     if entry.has("resident") and entry.dim > 32:
         return 128, 8, 256, 256
     if entry.dim <= 32 or entry.has("pairs") or entry.kind == "bias_grad":

@@ -9,7 +9,8 @@ from ..arguments import Call, Channels, View, read_size
 from ..parts.dropout import drop, dropout_state
 from ..parts.rows import clear_rows, load_softmax, row_offset
 from ..parts.scales import Gradient, gradient_scales, product_scale
-from ..parts.scores import hide, load_bias, log2_scale, movable, to_logits, weigh
+from ..parts.score_grads import complete_delta, score_grads
+from ..parts.scores import hide, load_bias, log2_scale, to_logits, weigh
 from ..parts.sequences import SeqInfo, read_sizes, runs_here, seq_info, visible
 from ..parts.walk import walk
 from ..portable.blocks import load_block
@@ -96,6 +97,7 @@ def _fill_tile(
     row_max, log_weight = load_softmax(call, seq, rows, V)
     delta = tl.load(gradient.delta + row_offset(seq, 1, V) + rows)
     row_max, log_weight, delta = clear_rows(rows_seen, row_max, log_weight, delta)
+    whole_delta = complete_delta(delta, log_weight, gradient, seq, rows, V)
     rows, columns = rows[:, None], columns[None, :]
     scale, rng = product_scale(call, call.q, call.k, seq, V), dropout_state(call, seq, V)
 
@@ -104,12 +106,12 @@ def _fill_tile(
     logits, cap_slope = to_logits(products, scale, bias, call, seq, rows, columns, V)
     seen = rows_seen[:, None] & columns_seen[None, :]
     logits = hide(logits, seen, seq, rows, columns, V)
-    weights = weigh(logits, row_max[:, None], log2_scale(scale, V), log_weight[:, None])
+    weights = weigh(logits, row_max[:, None], log2_scale(scale, V), log_weight[:, None], V)
     _store(region, rows, columns, drop(weights, rng, seq, rows, columns, V), 0, V)
-    weights *= cap_slope
     grad_weights = drop(_contract(gradient.out, call.v, seq, place, T.v, V), rng, seq, rows, columns, V)
     gain = gradient_scales(call, gradient, seq, V).gain
-    _store(region, rows, columns, movable(weights, V) * (grad_weights * gain - delta[:, None]), 1, V)
+    grad_scores = score_grads(weights, grad_weights, gain, whole_delta, 1, V) * cap_slope
+    _store(region, rows, columns, grad_scores, 1, V)
 
 
 @triton.jit

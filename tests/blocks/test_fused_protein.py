@@ -10,6 +10,7 @@ import fa_modules
 from tests.blocks import plain_evoformer
 from tests.blocks.cases import BLOCKS, assert_close, autocast, build, randomized, results, stored_inputs, vectors
 from tests.support.oracle import relative_error
+from tests.support.rig import has_hopper
 
 FUSED = [name for name in BLOCKS if name != "global"]
 
@@ -143,6 +144,39 @@ def test_checkpointing_repeats_every_bit(device, fused_stages):
     recomputed = results(block, inputs, call=lambda x: checkpoint(call, x, mask, use_reentrant=False))
     torch.testing.assert_close(recomputed, results(block, inputs, call=call, mask=mask), rtol=0, atol=0)
     assert fused_stages.forward == stages_of("tri_end") * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not has_hopper(), reason="needs a Hopper GPU")
+def test_dk_and_dv_take_the_memory_of_k_and_v_unless_the_graph_is_kept(device):
+    block, (x,), mask = random_case("tri_start", device, (136, 136), 128, 32, 4)
+    out = autocast(block)(x.requires_grad_(), mask)
+    grad_out = torch.randn_like(out)
+
+    def backward(**options):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        return torch.autograd.grad(out, x, grad_out, **options)[0], torch.cuda.max_memory_allocated() - before
+
+    (first, _), (second, kept_peak), (last, peak) = backward(retain_graph=True), backward(retain_graph=True), backward()
+    assert max(relative_error(x, first) for x in (second, last)) < 1e-3  # dbias is summed in any order
+    assert peak <= kept_peak - 2 * out.nbytes
+
+
+@pytest.mark.gpu
+def test_a_gradient_penalty_reads_the_keys_as_they_were(device):
+    block, inputs, mask = random_case("tri_start", device, (136, 136), 32, 32, 1)
+
+    def with_penalty(call):
+        def forward(x):
+            out = call(x, mask).float()
+            return out + torch.autograd.grad(out.sin().sum(), x, create_graph=True)[0]
+
+        return forward
+
+    exact = in_float64(block)
+    actual = results(block, inputs, 0.1, with_penalty(autocast(block, torch.float16)))
+    assert_close(actual, results(exact, [inputs[0].double()], 0.1, with_penalty(exact)), 2e-2)
 
 
 def test_second_derivatives_with_shared_weights(device, fused_stages):

@@ -66,6 +66,7 @@ GROUPS = {
         "_C._is_tracing",
         "nn.modules.module._has_any_global_hook",
         "_C._autograd._top_saved_tensors_default_hooks",
+        "_C._autograd._get_current_graph_task_keep_graph",
         "_C._dynamo.guards._empty_strided_cuda",
         "_C._SetExcludeDispatchKeyGuard",
         "_scaled_dot_product_flash_attention_for_cpu",

@@ -1,6 +1,7 @@
 """What "auto" finds out from its own results: inputs whose statistics look harmless, and on which fp16 fails."""
 
 import functools
+import math
 
 import pytest
 import torch
@@ -60,31 +61,89 @@ def test_a_result_that_cancels_rises(rig, name):
     assert max(rig.errors.values()) < 5e-3
 
 
+# Each is a setting, a seed and traits. On fp16 alone, or on plainer hi + lo, it is over the limit.
 FOUND_BY_SEARCH = {
     # Half of the values are equal, so their rounding errors add up in dq, where they would otherwise average out.
     "equal values": (
+        search.Setting(128, 128),
         416547,
-        None,
-        {"grad.few_tokens": 0.05, "grad.flat": 0.97, "v.centred": 0.97, "v.flat": 0.98, "v.kinds": 0.28}
-        | {"k.flat": 0.62, "k.kinds": 0.92, "k.offset": 0.95, "k.size": 0.29, "runs": 0.68},
+        "grad.few_tokens 0.05, grad.flat 0.97, v.centred 0.97, v.flat 0.98, v.kinds 0.28, k.flat 0.62, k.kinds 0.92, "
+        "k.offset 0.95, k.size 0.29, runs 0.68",
     ),
     # One token has both the longest key and the longest value, and dk, which comes from other rows, doesn't show it.
     "long key and value": (
+        search.Setting(128, 128, window=(4, 4)),
         81112,
-        (4, 4),
-        {"grad.drift": 0.78, "grad.like_keys": 0.46, "grad.quiet": 0.83, "q.few_tokens": 0.85, "q.size": 0.51}
-        | {"k.drift": 0.04, "k.outlier_token": 0.41, "k.quiet": 0.91, "k.size": 0.48}
-        | {"v.outlier_token": 0.56, "v.quiet": 0.3, "v.size": 0.65},
+        "grad.drift 0.78, grad.like_keys 0.46, grad.quiet 0.83, q.few_tokens 0.85, q.size 0.51, k.drift 0.04, "
+        "k.outlier_token 0.41, k.quiet 0.91, k.size 0.48, v.outlier_token 0.56, v.quiet 0.3, v.size 0.65",
+    ),
+    "equal queries": (
+        search.Setting(48, 48, bias=True),
+        784294,
+        "bias.noise 0.40, grad.centred 0.21, grad.drift 0.61, grad.flat 0.41, k.flat 0.79, q.centred 0.30, "
+        "q.kinds 0.83, q.outlier_channels 0.07, q.quiet 0.76, v.size 0.98",
+    ),
+    "equal weights, and values that cancel": (
+        search.Setting(512, 512),
+        449581,
+        "k.centred 0.58, k.drift 0.23, k.few_tokens 0.00, k.flat 0.50, k.size 0.11, q.centred 0.92, q.few_tokens 0.88, "
+        "q.kinds 0.26, q.size 0.23, sink 0.76, v.centred 0.39, v.drift 0.39, v.quiet 0.57",
+    ),
+    "equal weights, and an offset in the values": (
+        search.Setting(512, 512),
+        67117,
+        "grad.few_tokens 0.70, grad.flat 0.91, grad.kinds 0.45, k.flat 0.14, k.quiet 0.29, kind_count 0.11, "
+        "q.centred 0.38, q.drift 0.13, q.like_keys 0.06, q.offset 0.94, q.quiet 0.61, q.size 0.10, v.like_keys 0.09, "
+        "v.offset 0.57",
+    ),
+    "gradients that cancel on one key": (
+        search.Setting(512, 512, window=(None, 0)),
+        185884,
+        "grad.centred 0.27, grad.few_tokens 0.14, grad.flat 0.42, grad.kinds 0.57, grad.quiet 0.63, k.flat 0.63, "
+        "runs 0.29, sink 0.69, v.like_keys 0.93, v.quiet 0.90",
+    ),
+    "a few long keys": (
+        search.Setting(512, 512),
+        303159,
+        "grad.kinds 1.00, grad.outlier_token 0.29, k.few_tokens 0.60, k.flat 0.95, "
+        "k.outlier_channels 0.82566169, k.outlier_token 0.11, q.flat 0.45, q.size 0.62, runs 0.68, v.quiet 0.26",
     ),
 }
 
 
 @pytest.mark.parametrize("name", FOUND_BY_SEARCH)
-def test_errors_that_go_together_in_dq(rig, name):
-    seed, window, traits = FOUND_BY_SEARCH[name]
-    tensors = search.build([Case(seed, traits)], search.Setting(128, 128), "cpu")
-    rig.check(*(tensors[x].to(rig.device) for x in ("q", "k", "v", "grad")), hard=True, window=window)
-    assert rig.errors["dq"] < 5e-3
+def test_errors_that_go_together(rig, name):
+    setting, seed, traits = FOUND_BY_SEARCH[name]
+    tensors = search.build([Case.parse(seed, traits)], setting, rig.device)
+    with fa_modules.track_precision() as usage:
+        operands = (tensors[x] for x in ("q", "k", "v", "grad"))
+        rig.check(*operands, hard=True, bias=tensors["bias"], window=setting.window)
+    assert usage.split_heads == 1
+
+
+def leaning_on_one_key(rig):
+    """All other keys together get about 1e-6 of each query's weight."""
+    q, k, v, grad = gaussian(rig)
+    q[..., 0], k[..., 0], k[:, 0] = 8, 0, 0
+    k[:, 0, :, 0] = 14.3 + math.log(k.shape[1])
+    return q, k, v, grad
+
+
+def test_gradients_where_one_key_has_nearly_all_the_weight(rig):
+    """dP - delta cancels beyond fp32."""
+    q, k, v, grad = leaning_on_one_key(rig)
+    results, exact = rig.run(q, k, v, grad), Truth(q, k, v, grad).exact
+    assert max(relative_error(results[name], exact[name]) for name in ("dq", "dk")) < 1e-3
+
+
+@pytest.mark.xdist_group("tangent")
+def test_a_tangent_where_one_key_has_nearly_all_the_weight(rig):
+    primals = leaning_on_one_key(rig)[:3]
+    tangents = *rig.qkv(64)[:2], torch.zeros_like(primals[2])
+    _, actual = torch.func.jvp(functools.partial(fa_modules.attention, **rig.settings), primals, tangents)
+    _, exact = torch.func.jvp(exact_attention, *(tuple(x.double() for x in xs) for xs in (primals, tangents)))
+    assert rig.calls.tangent == 1
+    assert relative_error(actual, exact) < 1e-3
 
 
 def test_a_mean_loss_stays_on_fp16(rig):

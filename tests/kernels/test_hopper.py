@@ -131,8 +131,14 @@ def test_long_padded_samples_are_dealt_out_as_programs_become_free(rig, heads):
 @pytest.mark.xdist_group("pair")
 @pytest.mark.parametrize(
     ("batch", "bias_batch", "length", "deterministic"),
-    [((66,), (1,), 384, False), ((2, 33), (2, 1), 130, False), ((66,), (1,), 250, True), ((3,), (3,), 600, False)],
-    ids=["shared", "shared_within_samples", "deterministic", "own"],
+    [
+        ((66,), (1,), 384, False),
+        ((33,), (1,), 700, False),
+        ((2, 33), (2, 1), 130, False),
+        ((66,), (1,), 250, True),
+        ((3,), (3,), 600, False),
+    ],
+    ids=["shared", "long", "shared_within_samples", "deterministic", "own"],
 )
 def test_pair_bias(rig, batch, bias_batch, length, deterministic):
     qkv, options = _inputs(rig, batch, length, length, heads=4, dim=32)
@@ -172,6 +178,14 @@ def test_deterministic_backward_takes_two_passes(rig, dim):
 )
 def test_a_program_sums_over_a_group_of_heads(rig, dim, options):
     _repeat(rig, rig.qkv(1000, batch=(8,), heads=12, kv_heads=4, dim=dim), options)
+
+
+@only("bfloat_inputs", families=HOPPER)
+@pytest.mark.parametrize(("dim", "deterministic"), [(64, False), (96, False), (128, False), (128, True), (256, False)])
+def test_long_tiles_of_a_group_walk_backwards(rig, dim, deterministic):
+    qkv = rig.qkv(1000, batch=(8,), heads=24, kv_heads=8, dim=dim)
+    masks = {"query_mask": rig.pattern(1000, *["1101", "0111"] * 4)} if dim == 64 else {}
+    _repeat(rig, qkv, {"causal": True, "deterministic": deterministic, **masks})
 
 
 @only("half_inputs", "bfloat_inputs", families=HOPPER)

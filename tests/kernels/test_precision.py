@@ -7,6 +7,7 @@ import torch
 
 import fa_modules
 from tests.support.interpreter import truncating_products
+from tests.support.oracle import relative_error
 from tests.support.promises import Truth
 from tests.support.regimes import HARD, ORDINARY, draw_inputs
 from tests.support.rig import only
@@ -51,6 +52,16 @@ def test_the_backward_sees_more_of_the_output_than_its_half_precision_holds(rig,
 @only("fp32", families=("portable",))
 def test_a_long_query_that_picks_one_key_adds_no_noise_to_dk(rig):
     check_regime(rig, "outlier_tokens", 56)
+
+
+@only("fp32", families=("portable",))
+def test_a_key_that_has_all_the_weight_keeps_a_gradient_that_is_no_rounding(rig):
+    """Its value is 0, so its dS is minus the sum of the others', however small."""
+    q, k, v = rig.qkv(32)
+    q[..., 0], k[..., 0], k[:, 0], v[:, 0] = 8, 0, 0, 0
+    k[:, 0, :, 0] = 21
+    grad = rig.randn(*q.shape)
+    assert relative_error(rig.run(q, k, v, grad)["dq"], Truth(q, k, v, grad).exact["dq"]) < 1e-2
 
 
 @only("fp32", families=("portable",))

@@ -10,11 +10,17 @@ from fa_modules.backends.derivatives import pull_back
 from fa_modules.backends.flash import operators
 from fa_modules.backends.flash.transforms import KernelAttention
 from fa_modules.core.problem import Inputs, Options
-from fa_modules.core.torch_internals import direct_apply, is_transformed
+from fa_modules.core.torch_internals import direct_apply, is_graph_retained, is_transformed
 
 
 def attention(inputs: Inputs, options: Options, layout_key: object = None) -> tuple[Tensor, Tensor | None]:
     return _apply((inputs, options, layout_key), inputs.q, inputs.k, inputs.v, inputs.bias)[:2]
+
+
+def hand_over_keys(out: Tensor) -> None:
+    """Promise that nothing else holds the k and v from which `out` came. Their gradients may then take their memory."""
+    if hasattr(out.grad_fn, "owns_keys"):
+        out.grad_fn.owns_keys = True  # type: ignore[union-attr]
 
 
 class _Attention(torch.autograd.Function):
@@ -30,7 +36,7 @@ class _Attention(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         inputs, options, layout_key = call
         out, lse, saved = operators.forward(inputs, options, layout_key)
-        ctx.options = options
+        ctx.options, ctx.owns_keys = options, False
         ctx.set_materialize_grads(False)
         if options.arithmetic == "native":
             ctx.save_for_backward(*inputs, out, saved)
@@ -52,9 +58,11 @@ class _Attention(torch.autograd.Function):
             *tensors, out, saved = ctx.saved_tensors
             inputs, needed = Inputs._make(tensors), ctx.needs_input_grad[1:]
             if torch.is_grad_enabled() or is_transformed():
+                ctx.owns_keys = False  # the graph of these gradients holds them too
                 grads = _differentiable_backward(inputs, ctx.options, out, saved, (grad_out, grad_lse), needed)
             else:
-                grads[:] = operators.backward(inputs, ctx.options, out, saved, grad_out, grad_lse, needed[3])
+                owns_keys = ctx.owns_keys and not is_graph_retained()
+                grads[:] = operators.backward(inputs, ctx.options, out, saved, grad_out, grad_lse, needed[3], owns_keys)
         for i, extra in enumerate(passed_on):
             if extra is not None:
                 grads[i] = extra if (grad := grads[i]) is None else grad + extra

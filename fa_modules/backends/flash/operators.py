@@ -39,6 +39,7 @@ def backward(
     grad_out: Tensor | None,
     grad_lse: Tensor | None,
     bias_grad: bool,
+    owns_keys: bool = False,
 ) -> Sequence[Tensor | None]:
     """The gradients of q, k, v and the bias."""
     if grad_out is None:
@@ -50,7 +51,8 @@ def backward(
         raise NotImplementedError(
             "the kernels can't serve is_grads_batched=True or vectorize=True: use torch.func.vmap or jacrev instead"
         )
-    return api().backward(inputs, options, out, saved, in_memory(grad_out), grad_lse, bias_grad, usage.late_observer())
+    grad_out, observer = in_memory(grad_out), usage.late_observer()
+    return api().backward(inputs, options, out, saved, grad_out, grad_lse, bias_grad, observer, owns_keys)
 
 
 def tangent(

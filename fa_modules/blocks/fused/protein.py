@@ -7,13 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fa_modules.backends.flash.eager import hand_over_keys
 from fa_modules.blocks.fused.autograd import FusedStage
 from fa_modules.blocks.fused.conditions import HALF, are_readable, kernels_may_run, only_computes
 from fa_modules.blocks.fused.recomputation import stands_down_again
 from fa_modules.blocks.gated import shared_bias, without_poison
 from fa_modules.core.stages import CHANNEL_STEP, MOST_BIAS_HEADS, MOST_CHANNELS, MOST_TOKENS, Gate, Projection
-from fa_modules.core.torch_internals import autocast_dtype, is_plain, needs_gradient
-from fa_modules.functional import attention
+from fa_modules.core.torch_internals import autocast_dtype, is_compiling, is_plain, needs_gradient
+from fa_modules.functional import attention, observers
 
 _NO_LAYER = (None, None)
 
@@ -62,6 +63,8 @@ def attend(
     key_mask = mask.mT if mask is not None and down_columns else mask
     attended = attention(q, k, v, key_mask=key_mask, bias=own_bias[0] if own_bias else bias, **options)  # type: ignore[arg-type]
     del q, k, v  # without a backward, nothing else holds them
+    if not (is_compiling() or observers.active):
+        hand_over_keys(attended)
     return _gate(Gate(down_columns), attended, gate, *of_output, None)[0]
 
 

@@ -10,16 +10,15 @@ from ...arguments import Call
 from ...parts.head_stats import HAS_CENTRE, HeadStats, centre_at
 from ...parts.scales import gradient_scales, scale_of
 from ...parts.sequences import SeqInfo, visible_in_tile
-from ...parts.walk import visit_start
 from .. import tiles
 from ..blocks import new_stages, new_tiles, partly_hidden, zero_accumulator, zeros
 from ..dialect import barrier, fence_async_shared, gl, gluon, tma_add, tma_store_wait, warpgroup_mma, warpgroup_mma_wait
 from ..layouts import copy_layout, product_layout, resident_layout
 from ..results import store_result
-from ..ring import Ring, new_ring, receive, release, stage_of
+from ..ring import Ring, new_ring, receive, release
 from ..tile_queue import WorkTile, has_tile, take_tile
 from .bias_output import output_bias_grad
-from .query_stream import ROWS, Buffers, group_members, member_seq, opaque_zero
+from .query_stream import ROWS, Buffers, opaque_zero, queries_at, steps_of
 from .upkeep import Upkeep, await_zeroed, report_added
 
 KEYS = gl.constexpr(tiles.KEY_TILE)
@@ -190,8 +189,15 @@ def send_share(
 
 
 @gluon.jit
-def _send_step(dq: DqSums, seq: SeqInfo, start: gl.tensor, count: gl.tensor, V: gl.constexpr, T: gl.constexpr) -> None:
-    grad_scores = _scores_by_query(dq, stage_of(dq.ring, count), T)
+def _send_step(
+    dq: DqSums,
+    grad_scores: gl.tensor,
+    seq: SeqInfo,
+    start: gl.tensor,
+    count: gl.tensor,
+    V: gl.constexpr,
+    T: gl.constexpr,
+) -> None:
     for index in gl.static_range(len(dq.centred_k)):
         pending = _start_chunk(dq, grad_scores, opaque_zero(count), index)
         if index == 0:
@@ -202,8 +208,7 @@ def _send_step(dq: DqSums, seq: SeqInfo, start: gl.tensor, count: gl.tensor, V: 
 
 
 @gluon.jit
-def _add_step(dq: DqSums, start: gl.tensor, count: gl.tensor, T: gl.constexpr) -> None:
-    grad_scores = _scores_by_query(dq, stage_of(dq.ring, count), T)
+def _add_step(dq: DqSums, grad_scores: gl.tensor, start: gl.tensor, count: gl.tensor) -> None:
     for index in gl.static_range(len(dq.centred_k)):
         sums, keys = dq.on_chip[index].index(start // ROWS), dq.centred_k[index].index(opaque_zero(count))
         sums.store(warpgroup_mma(grad_scores, keys, sums.load(product_layout(keys.shape[1]))))
@@ -212,9 +217,14 @@ def _add_step(dq: DqSums, start: gl.tensor, count: gl.tensor, T: gl.constexpr) -
 
 @gluon.jit
 def _write_step(
-    dq: DqSums, seq: SeqInfo, start: gl.tensor, count: gl.tensor, scales: gl.tuple, V: gl.constexpr, T: gl.constexpr
+    dq: DqSums,
+    grad_scores: gl.tensor,
+    seq: SeqInfo,
+    start: gl.tensor,
+    count: gl.tensor,
+    scales: gl.tuple,
+    V: gl.constexpr,
 ) -> None:
-    grad_scores = _scores_by_query(dq, stage_of(dq.ring, count), T)
     chunks = ()
     for index in gl.static_range(len(V.qk.widths)):
         keys, total = dq.centred_k[index].index(opaque_zero(count)), zeros(ROWS, V.qk.widths[index])
@@ -259,20 +269,19 @@ def sum_query_grad(shared: gl.tuple, V: gl.constexpr, T: gl.constexpr) -> None:
             key_count += 1
         if T.upkeep:
             await_zeroed(dq.zeroed_ring, taken, T)
-        for member in range(group_members(seq, T)):
-            for step in range(tile.first, tile.last):
-                start = visit_start(tile.route, step, ROWS, V.query_mask)
-                stage = receive(dq.ring, count)
-                if T.bias_grad:
-                    grad_scores = _scores_by_query(dq, stage, T)
-                    output_bias_grad(results[2], grad_scores, scales[1], member_seq(seq, member), start, tile.start)
-                if T.sole_tile:
-                    _write_step(dq, seq, start, count, scales, V, T)
-                elif T.resident:
-                    _add_step(dq, start, count, T)
-                else:
-                    _send_step(dq, member_seq(seq, member), start, count, V, T)
-                count += 1
+        first_step, last_step = steps_of(tile, T)
+        for step in range(first_step, last_step):
+            member, start = queries_at(tile, step, V, T)
+            grad_scores = _scores_by_query(dq, receive(dq.ring, count), T)
+            if T.bias_grad:
+                output_bias_grad(results[2], grad_scores, scales[1], member, start, tile.start)
+            if T.sole_tile:
+                _write_step(dq, grad_scores, seq, start, count, scales, V)
+            elif T.resident:
+                _add_step(dq, grad_scores, start, count)
+            else:
+                _send_step(dq, grad_scores, member, start, count, V, T)
+            count += 1
         if T.sole_tile:
             unseen = gl.where((tile.route.count == 0) & (tile.split == 0), seq.queries.length, 0)
             for unseen_start in range(0, unseen, ROWS):

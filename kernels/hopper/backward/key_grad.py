@@ -3,7 +3,6 @@
 from ...arguments import Call
 from ...parts.dropout import drop
 from ...parts.scales import gradient_scales
-from ...parts.walk import visit_start
 from ..blocks import as_operands, finish, in_stage, partly_hidden, start_accumulate, start_contract, zero_accumulator
 from ..dialect import gl, gluon, tma_store_wait, warpgroup_mma_wait
 from ..layouts import operand_layout, product_layout
@@ -11,7 +10,7 @@ from ..ring import publish, receive, release, reserve, stage_of
 from ..tile_queue import has_tile, take_tile
 from .dq_sums import DqSums, centre_keys, send_share, start_share, store_scores
 from .key_results import await_all_but_last_send, send_gradient, store_gradient, true_values
-from .query_stream import ROWS, Buffers, group_members, opaque_zero
+from .query_stream import ROWS, Buffers, opaque_zero, queries_at, steps_of
 from .steps import (
     DELTA,
     LOG_WEIGHT,
@@ -19,6 +18,7 @@ from .steps import (
     bias_tile,
     clear_queries,
     clear_values,
+    keys_at,
     keys_for,
     softmax_weights,
     vector,
@@ -40,7 +40,7 @@ def _operands(own: gl.tuple, buffers: Buffers, count: gl.tensor, T: gl.constexpr
 @gluon.jit
 def _walk_queries(
     call: Call,
-    keys: Keys,
+    first_keys: Keys,
     own: gl.tuple,
     grads: gl.tuple,
     gain: gl.tensor,
@@ -51,17 +51,19 @@ def _walk_queries(
     V: gl.constexpr,
     T: gl.constexpr,
 ) -> gl.tuple:
-    """Add one query head's steps to `grads`, which are dk and dv. Each step ends by computing the next one's k.q."""
-    tile, seq = keys.tile, keys.seq
+    """Add a tile's steps to `grads`, which are dk and dv. Each step ends by computing the next one's k.q."""
+    tile = first_keys.tile
+    first_step, last_step = steps_of(tile, T)
     dtype: gl.constexpr = buffers.q[0].dtype
-    last_count = count + tile.last - tile.first - 1
+    last_count = count + last_step - first_step - 1
     grad_k, grad_v = grads
     upcoming = receive(buffers.query_ring, count)
     pending_products = start_contract(_operands(own, buffers, count, T)[0], in_stage(buffers.q, upcoming))
     bias, log_weight = bias_tile(buffers, upcoming, GROUP, V, T), vector(buffers, upcoming, LOG_WEIGHT)
     products = warpgroup_mma_wait(0, deps=[pending_products])
-    for step in range(tile.first, tile.last):
-        query_start, stage = visit_start(tile.route, step, ROWS, V.query_mask), stage_of(buffers.query_ring, count)
+    for step in range(first_step, last_step):
+        keys, query_start = keys_at(call, first_keys, step, V, T)
+        seq, stage = keys.seq, stage_of(buffers.query_ring, count)
         if partly_hidden(seq.queries, query_start, ROWS):
             clear_queries(call, seq, buffers, query_start, stage, V)
             log_weight = vector(buffers, stage, LOG_WEIGHT)
@@ -91,7 +93,7 @@ def _walk_queries(
         next_count = gl.minimum(count + 1, last_count)
         if T.shares_dq:
             # With a lag, this step makes the last one's dq, and needn't wait for the other warpgroup's dS.
-            has_share = step >= tile.first + T.lag
+            has_share = step >= first_step + T.lag
             if not T.lag:
                 publish(dq.ring, count)
             grad_v = finish(pending_v, kept, len(grad_k))
@@ -108,8 +110,8 @@ def _walk_queries(
             pending_products = start_contract(k, in_stage(buffers.q, upcoming))
             share = warpgroup_mma_wait(len(grad_k), deps=[pending_q])
             if has_share:
-                share_start = visit_start(tile.route, step - T.lag, ROWS, V.query_mask)
-                send_share(share, dq, seq, share_start, count - T.lag, GROUP, V, T)
+                share_seq, share_start = queries_at(tile, step - T.lag, V, T)
+                send_share(share, dq, share_seq, share_start, count - T.lag, GROUP, V, T)
             bias, log_weight = bias_tile(buffers, upcoming, GROUP, V, T), vector(buffers, upcoming, LOG_WEIGHT)
             products = warpgroup_mma_wait(0, deps=[pending_products])
         else:
@@ -128,8 +130,8 @@ def _walk_queries(
         release(buffers.query_ring, last_count)
         if T.lag:
             share = warpgroup_mma_wait(0, deps=[start_share(dq, last_count, True, GROUP, T)])
-            share_start = visit_start(tile.route, tile.last - 1, ROWS, V.query_mask)
-            send_share(share, dq, seq, share_start, last_count, GROUP, V, T)
+            share_seq, share_start = queries_at(tile, last_step - 1, V, T)
+            send_share(share, dq, share_seq, share_start, last_count, GROUP, V, T)
     return grad_k, grad_v
 
 
@@ -158,10 +160,9 @@ def key_grad(shared: gl.tuple, GROUP: gl.constexpr, V: gl.constexpr, T: gl.const
                 release(buffers.key_ring, key_count)
             else:
                 own = (place,)
-            for member in range(group_members(tile.seq, T)):
-                keys = keys_for(call, tile, start, member, V)
-                grads = _walk_queries(call, keys, own, grads, scales.gain, buffers, dq, count, GROUP, V, T)
-                count += tile.last - tile.first
+            keys = keys_for(call, tile, start, V)
+            grads = _walk_queries(call, keys, own, grads, scales.gain, buffers, dq, count, GROUP, V, T)
+            count += (tile.last - tile.first) * T.members
             if not (T.keys_in_registers or T.frees_keys_early):
                 release(buffers.key_ring, key_count)
             key_count += 1

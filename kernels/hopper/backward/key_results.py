@@ -54,7 +54,7 @@ def store_gradient(
     V: gl.constexpr,
     T: gl.constexpr,
 ) -> None:
-    seq = with_key_heads(tile.seq) if T.whole_group else tile.seq
+    seq = with_key_heads(tile.seq) if T.members > 1 else tile.seq
     store_result(result + split_offset(seq, tile.split, V) * CHANNELS.dim, seq, start, chunks, CHANNELS, True)
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from ...parts.head_stats import HeadStats
 from ...plan import Plan
 from ...portable.partial_sums import bias_grad_sums, key_grad_parts
 from ...portable.pre_and_post import SumLayout, convert, prepare
-from ...runtime.buffers import Buffer
+from ...runtime.buffers import Buffer, contiguous_strides
 from ...runtime.flat import new_counters, zero
 from .. import balance, descriptors
 from ..miscompile import check_key_registers
@@ -35,7 +34,8 @@ class _KeyTiling(NamedTuple):
     lag: int
     resident: int
     score_stages: int
-    whole_group: bool  # a program sums dk and dv over all query heads of its keys
+    members: int  # the query heads over which a program sums dk and dv: one, or a whole group
+    paired: bool  # a program takes a long tile and then a short one
     key_blocks: int = KEY_TILE // ROWS  # in a tile
     groups: int = 2
     registers: int = 240
@@ -79,8 +79,7 @@ def _bias_grad_view(job: Backward) -> Iterator[View]:
     with bias_grad_sums(job, has_parts=not _owns_bias(job)) as target:
         if target.dtype != torch.float32:  # for the tiles that are never visited
             zero(job.plan.script, target)
-        strides = tuple(math.prod(target.shape[axis + 1 :]) for axis in range(len(target.shape)))
-        yield view_of(dataclasses.replace(target, strides=strides), tokens=False)
+        yield view_of(dataclasses.replace(target, strides=contiguous_strides(target.shape)), tokens=False)
 
 
 def _launch(
@@ -91,7 +90,7 @@ def _launch(
     sources += [descriptors.bias(plan, job.call, ROWS), *descriptors.vectors(job, ROWS)]
     at_launch = registers(groups=3 if tiling.dq_registers else 2).at_launch
     with (
-        key_grad_parts(job, variant, cut.splits, tiling.whole_group) as key_grads,
+        key_grad_parts(job, variant, cut.splits, cut.members > 1) as key_grads,
         _bias_grad_view(job) if tiling.bias_grad else contextlib.nullcontext() as grad_bias,
     ):
         gradient = job.gradient if key_grads == job.grads[1:] else job.gradient._replace(key_norms=None)
@@ -103,11 +102,16 @@ def _launch(
     return {name for name, buffer in (("grad_bias", grad_bias), ("key_norms", gradient.key_norms)) if buffer}
 
 
+def _is_paired(variant: Variant, tile: KeyTile, cut: balance.Cut) -> bool:
+    return variant.window and cut.run == 2 and not tile.resident
+
+
 def second_pass(job: Backward, tile: KeyTile, stats: HeadStats) -> set[str]:
     variant = job.plan.variant
     key_blocks = 1 if variant.qk.width + variant.v.width > 256 else KEY_TILE // ROWS  # see `wide_head.py`
     cut = balance.cut_keys(job.plan, key_blocks * ROWS, may_join_heads=True)
-    return _launch(hopper_key_grad, job, variant, _KeyTiling(*tile, cut.whole_group, key_blocks), cut, stats)
+    tiling = _KeyTiling(*tile, cut.members, _is_paired(variant, tile, cut), key_blocks)
+    return _launch(hopper_key_grad, job, variant, tiling, cut, stats)
 
 
 def _suits_upkeep(plan: Plan, cut: balance.Cut) -> bool:
@@ -119,7 +123,7 @@ def _suits_upkeep(plan: Plan, cut: balance.Cut) -> bool:
 def _suits_tma(job: Backward, cut: balance.Cut) -> bool:
     """Whether the kernel makes the whole of dk and dv, in half precision and in rows that TMA can address."""
     plan = job.plan
-    is_whole = cut.splits == 1 and (cut.whole_group or plan.heads == plan.kv_heads)
+    is_whole = cut.splits == 1 and cut.members * plan.kv_heads == plan.heads
     is_aligned = plan.qk_dim % 8 == plan.v_dim % 8 == 0
     return is_whole and is_aligned and not (plan.variant.scaled or plan.variant.packed)
 
@@ -143,10 +147,11 @@ def _plan_one_pass(job: Backward, tile: KeyTile) -> tuple[Variant, _KeyTiling, b
     cut = balance.whole_heads(plan) if tile.resident else balance.cut_keys(plan, KEY_TILE, may_join_heads=not sole_tile)
     tiling = _KeyTiling(
         *tile,
-        cut.whole_group,
+        cut.members,
+        _is_paired(variant, tile, cut),
         one_pass=True,
         shares_dq=shares_dq,
-        frees_keys_early=shares_dq and tile.key_stages == 1 and not (tile.keys_in_registers or cut.whole_group),
+        frees_keys_early=shares_dq and tile.key_stages == 1 and not tile.keys_in_registers,
         sends_results=in_halves and _suits_tma(job, cut),
         sole_tile=sole_tile,
         bias_grad=not shares_dq and _makes_bias_grad(job),
@@ -185,4 +190,8 @@ def one_pass(job: Backward, tile: KeyTile) -> set[str]:
     elif upkeep is not None:
         grid = (upkeep.stops.shape[0], _LEFTOVER_SPLITS)
         plan.script.launch(cast_leftovers, grid, job.call, job.gradient, upkeep, variant, num_warps=4)
+    # One program is the last to read a tile of k and v, unless dbias has a kernel to itself.
+    if job.owns_keys and not variant.scaled and (job.grad_bias is None or tiling.bias_grad):
+        plan.script.reuse(job.call.k.data, job.grads[1])
+        plan.script.reuse(job.call.v.data, job.grads[2])
     return filled

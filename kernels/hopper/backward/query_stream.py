@@ -50,17 +50,28 @@ def new_buffers(DTYPE: gl.constexpr, bias: gl.tensor, ROLES: gl.constexpr, V: gl
 
 
 @gluon.jit
-def group_members(seq: SeqInfo, T: gl.constexpr) -> gl.tensor:
-    """How many query heads walk past a tile of keys."""
-    return seq.sizes.group if T.whole_group else 1
+def steps_of(tile: WorkTile, T: gl.constexpr) -> gl.tuple:
+    """The range of a tile's steps, over all the query heads that it serves."""
+    return tile.first * T.members, tile.last * T.members
 
 
 @gluon.jit
-def member_seq(seq: SeqInfo, member: gl.tensor) -> SeqInfo:
-    sample, head = seq.sample, seq.head + member
-    return SeqInfo(
-        seq.sizes, sample, seq.batch, seq.outer, seq.inner, head, seq.kv_head, seq.queries, seq.keys, seq.diagonal
+def queries_at(tile: WorkTile, step: gl.tensor, V: gl.constexpr, T: gl.constexpr) -> gl.tuple:
+    """A step's query head, and its first query.
+
+    The order keeps a head's programs on the same queries at the same time, so that they find them and their sums in the
+    L2 cache. The heads of a group take turns at each step. Under a causal mask all walks end on the last query, so the
+    long tile of a pair walks backwards from there, and the short one then sets out where the others are.
+    """
+    seq, step = tile.seq, step.to(gl.uint32)
+    place, head = (step // T.members).to(gl.int32), seq.head + (step % T.members).to(gl.int32)
+    if T.paired:
+        is_long = 2 * tile.route.count * ROWS > seq.queries.length
+        place = gl.where(is_long, tile.first + tile.last - 1 - place, place)
+    seq = SeqInfo(
+        seq.sizes, seq.sample, seq.batch, seq.outer, seq.inner, head, seq.kv_head, seq.queries, seq.keys, seq.diagonal
     )
+    return seq, visit_start(tile.route, place, ROWS, V.query_mask)
 
 
 @gluon.jit
@@ -93,21 +104,20 @@ def _load_tile(
         k, v = in_stage(buffers.k, place), in_stage(buffers.v, place)
         fetch(k_source, matrix_index(call.k, tile.seq, tile.seq.kv_head), token, arrival, k, V.qk)
         fetch(v_source, matrix_index(call.v, tile.seq, tile.seq.kv_head), token, arrival, v, V.v)
-    for member in range(group_members(tile.seq, T)):
-        seq = member_seq(tile.seq, member)
-        for step in range(tile.first, tile.last):
-            row = visit_start(tile.route, step, ROWS, V.query_mask)
-            stage, arrival = claim(buffers.query_ring, count, ROWS * (token_bytes + 3 * 4) + bias_bytes)
-            q, grad_out = in_stage(buffers.q, stage), in_stage(buffers.grad_out, stage)
-            fetch(q_source, matrix_index(call.q, seq, seq.head), seq.queries.origin + row, arrival, q, V.qk)
-            grad_matrix = matrix_index(gradient.out, seq, seq.head)
-            fetch(grad_source, grad_matrix, seq.queries.origin + row, arrival, grad_out, V.v)
-            fetch_vectors(vector_sources, seq, row, arrival, buffers.vectors, stage, V)
-            if V.bias.present:
-                for block in gl.static_range(T.key_blocks):
-                    corner = matrix_index(call.bias, seq, seq.head) + (row, tile.start + block * ROWS)
-                    tma_load(bias_source, corner, arrival, buffers.bias.index(stage * T.key_blocks + block))
-            count += 1
+    first_step, last_step = steps_of(tile, T)
+    for step in range(first_step, last_step):
+        seq, row = queries_at(tile, step, V, T)
+        stage, arrival = claim(buffers.query_ring, count, ROWS * (token_bytes + 3 * 4) + bias_bytes)
+        q, grad_out = in_stage(buffers.q, stage), in_stage(buffers.grad_out, stage)
+        fetch(q_source, matrix_index(call.q, seq, seq.head), seq.queries.origin + row, arrival, q, V.qk)
+        grad_matrix = matrix_index(gradient.out, seq, seq.head)
+        fetch(grad_source, grad_matrix, seq.queries.origin + row, arrival, grad_out, V.v)
+        fetch_vectors(vector_sources, seq, row, arrival, buffers.vectors, stage, V)
+        if V.bias.present:
+            for block in gl.static_range(T.key_blocks):
+                corner = matrix_index(call.bias, seq, seq.head) + (row, tile.start + block * ROWS)
+                tma_load(bias_source, corner, arrival, buffers.bias.index(stage * T.key_blocks + block))
+        count += 1
     return count
 
 
@@ -116,4 +126,4 @@ def load(shared: gl.tuple, own: gl.tuple, V: gl.constexpr, T: gl.constexpr) -> N
     call, gradient, _, buffers, _ = shared
     work, sources = own
     context = (sources, gradient, buffers)
-    for_each_tile(_load_tile, call, work, buffers.queue, context, T.key_blocks * ROWS, ROWS, True, T.whole_group, V, T)
+    for_each_tile(_load_tile, call, work, buffers.queue, context, T.key_blocks * ROWS, ROWS, True, T.members, V, T)

@@ -17,7 +17,7 @@ from ..dialect import barrier, fence_async_shared, gl, gluon
 from ..layouts import product_layout
 from ..ptx import column_positions, to_fp32
 from ..tile_queue import WorkTile
-from .query_stream import ROWS, Buffers, member_seq
+from .query_stream import ROWS, Buffers, queries_at
 
 ROW_MAX, LOG_WEIGHT, DELTA = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)  # the vectors of a stage
 
@@ -34,10 +34,19 @@ class Keys(NamedTuple):
 
 
 @gluon.jit
-def keys_for(call: Call, tile: WorkTile, start: gl.tensor, member: gl.tensor, V: gl.constexpr) -> Keys:
-    seq, steps = member_seq(tile.seq, member), gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(ROWS)))
+def keys_for(call: Call, tile: WorkTile, start: gl.tensor, V: gl.constexpr) -> Keys:
+    """As the tile's first query head sees them."""
+    seq, steps = tile.seq, gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(ROWS)))
     seen = visible_in_tile(call.keys, seq.keys, start, steps, V.key_mask)[:, None]
     return Keys(tile, seq, start, seen, product_scale(call, call.q, call.k, seq, V), dropout_state(call, seq, V))
+
+
+@gluon.jit
+def keys_at(call: Call, keys: Keys, step: gl.tensor, V: gl.constexpr, T: gl.constexpr) -> gl.tuple:
+    """`keys` as a step's query head sees them, and its first query. Heads that share a tile share their scale."""
+    seq, query_start = queries_at(keys.tile, step, V, T)
+    rng = dropout_state(call, seq, V) if T.members > 1 else keys.rng
+    return Keys(keys.tile, seq, keys.start, keys.seen, keys.scale, rng), query_start
 
 
 @gluon.jit
@@ -111,4 +120,4 @@ def softmax_weights(
             logits -= vector(buffers, stage, ROW_MAX)
         if partly_hidden(seq.keys, keys.start, ROWS):
             logits = gl.where(keys.seen, logits, float("-inf"))
-    return weigh(logits, 0.0, log2_scale(keys.scale, V), log_weight), rows, columns
+    return weigh(logits, 0.0, log2_scale(keys.scale, V), log_weight, V), rows, columns

@@ -16,7 +16,7 @@ from ..dialect import barrier, gl, gluon
 from ..ptx import await_bulk_writes, fence_async_global, load_acquire, prefetch_rows, sleep
 from ..ring import Ring, publish, receive, release, reserve
 from ..tile_queue import has_tile, take_tile
-from .query_stream import ROWS, group_members
+from .query_stream import ROWS
 
 KEYS = gl.constexpr(tiles.KEY_TILE)
 CASTERS = gl.constexpr(2)  # warps of a program
@@ -78,10 +78,10 @@ def _zero_through(call: Call, upkeep: Upkeep, claim: gl.tensor, last: gl.tensor,
 
 
 @gluon.jit
-def _count_tile(upkeep: Upkeep, ring: Ring, taken: gl.tensor, head: gl.tensor, members: gl.tensor) -> None:
-    """Wait until tile `taken - 1` has been added, and count it for the `members` heads from `head` on."""
+def _count_tile(upkeep: Upkeep, ring: Ring, taken: gl.tensor, head: gl.tensor, T: gl.constexpr) -> None:
+    """Wait until tile `taken - 1` has been added, and count it for its heads, of which `head` is the first."""
     reserve(ring, taken + 1)  # the ring has two stages, so this one is free once that tile has released it
-    for member in range(members):
+    for member in range(gl.where(taken > 0, T.members, 0)):
         gl.atomic_add(upkeep.counters + head + member, 1, sem="release")
 
 
@@ -91,23 +91,22 @@ def zero_ahead(shared: gl.tuple, V: gl.constexpr, T: gl.constexpr) -> None:
     if T.upkeep:
         call, _, _, buffers, dq = shared
         per_head = _blocks(call, _ZEROED_ROWS)[0]
-        taken, claim, head, members = 0, -1, 0, 0
+        taken, claim, head = 0, -1, 0
         while has_tile(buffers.queue, taken):
             seq = take_tile(call, buffers.queue, taken, KEYS, ROWS, True, V).seq
-            last_head, last_members = head, members
-            head, members = seq.sample * seq.sizes.heads + seq.head, gl.cast(group_members(seq, T), gl.int32)
-            last_block = (head + members) * per_head - 1
+            last_head, head = head, seq.sample * seq.sizes.heads + seq.head
+            last_block = (head + T.members) * per_head - 1
             claim = _zero_through(call, dq.upkeep, claim, last_block, V)
-            for member in range(members):
+            for member in range(T.members):
                 while load_acquire(dq.upkeep.counters + head + member) < per_head:
                     sleep(_SHORT_NAP)
             fence_async_global()
             publish(dq.zeroed_ring, taken)
-            _count_tile(dq.upkeep, dq.zeroed_ring, taken, last_head, last_members)
-            claim = _zero_through(call, dq.upkeep, claim, last_block + gl.num_programs(0) * members, V)
+            _count_tile(dq.upkeep, dq.zeroed_ring, taken, last_head, T)
+            claim = _zero_through(call, dq.upkeep, claim, last_block + gl.num_programs(0) * T.members, V)
             taken += 1
         gl.atomic_xchg(dq.upkeep.ended + gl.program_id(0), 1, sem="relaxed")
-        _count_tile(dq.upkeep, dq.zeroed_ring, taken, head, members)
+        _count_tile(dq.upkeep, dq.zeroed_ring, taken, head, T)
 
 
 @gluon.jit

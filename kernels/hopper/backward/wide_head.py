@@ -9,14 +9,13 @@ from typing import NamedTuple
 from ...arguments import Call
 from ...parts.dropout import survives
 from ...parts.scales import gradient_scales
-from ...parts.walk import visit_start
 from ..blocks import as_operands, finish, in_stage, partly_hidden, start_accumulate, start_contract, zero_accumulator
 from ..dialect import gl, gluon, warpgroup_mma_wait
 from ..layouts import handover_layout
 from ..ring import Ring, new_ring, publish, receive, release, reserve, stage_of
 from ..tile_queue import has_tile, take_tile
 from .key_results import store_gradient, true_values
-from .query_stream import ROWS, Buffers, group_members, opaque_zero
+from .query_stream import ROWS, Buffers, opaque_zero, steps_of
 from .steps import (
     DELTA,
     LOG_WEIGHT,
@@ -24,6 +23,7 @@ from .steps import (
     bias_tile,
     clear_queries,
     clear_values,
+    keys_at,
     keys_for,
     softmax_weights,
     vector,
@@ -107,20 +107,20 @@ def one_gradient(shared: gl.tuple, GROUP: gl.constexpr, V: gl.constexpr, T: gl.c
             place = receive(buffers.key_ring, key_count)
             if makes_dk:
                 clear_values(call, tile.seq, in_stage(buffers.v, place), tile.start, V)
-            for member in range(group_members(tile.seq, T)):
-                keys = keys_for(call, tile, tile.start, member, V)
-                for step in range(tile.first, tile.last):
-                    query_start = visit_start(tile.route, step, ROWS, V.query_mask)
-                    stage = receive(buffers.query_ring, count)
-                    if partly_hidden(keys.seq.queries, query_start, ROWS):
-                        clear_queries(call, keys.seq, buffers, query_start, stage, V)
-                    own = in_stage(buffers.v if makes_dk else buffers.k, place + opaque_zero(count))
-                    if makes_dk:
-                        grad = _key_step(grad, own, scales.gain, buffers, handover, count, V)
-                    else:
-                        grad = _value_step(grad, own, call, keys, buffers, handover, query_start, count, V, T)
-                    release(buffers.query_ring, count)
-                    count += 1
+            first_keys = keys_for(call, tile, tile.start, V)
+            first_step, last_step = steps_of(tile, T)
+            for step in range(first_step, last_step):
+                keys, query_start = keys_at(call, first_keys, step, V, T)
+                stage = receive(buffers.query_ring, count)
+                if partly_hidden(keys.seq.queries, query_start, ROWS):
+                    clear_queries(call, keys.seq, buffers, query_start, stage, V)
+                own = in_stage(buffers.v if makes_dk else buffers.k, place + opaque_zero(count))
+                if makes_dk:
+                    grad = _key_step(grad, own, scales.gain, buffers, handover, count, V)
+                else:
+                    grad = _value_step(grad, own, call, keys, buffers, handover, query_start, count, V, T)
+                release(buffers.query_ring, count)
+                count += 1
             release(buffers.key_ring, key_count)
             key_count += 1
         grad = true_values(grad, call, gradient, tile.seq, tile.start, scales, makes_dk, V)
