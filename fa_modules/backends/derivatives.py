@@ -28,11 +28,10 @@ class TensorSpec(NamedTuple):
     row_dim: int | None
 
     def select(self, x: Tensor, block: Block) -> Tensor:
-        index = [slice(None)] * len(self.shape)
         for dim, part in [*enumerate(block.batch), (self.row_dim, block.rows)]:
             if dim is not None and dim < len(self.shape) and self.shape[dim] != 1:
-                index[dim] = part
-        return x[tuple(index)]
+                x = x.narrow(dim, part.start, part.stop - part.start)
+        return x
 
 
 class Blockwise:

@@ -54,17 +54,20 @@ def store_softmax(
 ) -> None:
     """A large row maximum is stored apart from the sum: one log-sum-exp near -1e9 would lose the sum.
 
-    A small one is folded into the log-weight and stored as 0, so that a backward pass may skip a head's maxima.
+    Except in hi + lo, a small one is folded into the log-weight and stored as 0, so a backward may skip the maxima.
     """
     exists = rows < seq.queries.length
     log_sum = tl.log2(tl.where(live, row_sum * 0.5**V.weight_shift, 1.0))
     row_max = tl.where(live, row_max, 0.0)
-    is_small = tl.abs(row_max * scale_log2) < (SMALL_ROW_MAX if V.parts == 1 else 0.0)
-    log_weight = V.weight_shift - log_sum - tl.where(is_small, row_max * scale_log2, 0.0)
     if V.parts == 2:
+        stored_max = row_max
         log_weight = tl.div_rn(tl.full(rows.shape, 4.0**V.weight_shift, tl.float32), tl.where(live, row_sum, 1.0))
+    else:
+        is_small = tl.abs(row_max * scale_log2) < SMALL_ROW_MAX
+        stored_max = tl.where(is_small, 0.0, row_max)
+        log_weight = V.weight_shift - log_sum - tl.where(is_small, row_max * scale_log2, 0.0)
     pointers = call.softmax + row_offset(seq, 2, V) + rows
-    tl.store(pointers, tl.where(is_small, 0.0, row_max), mask=exists)
+    tl.store(pointers, stored_max, mask=exists)
     tl.store(pointers + plane_length(seq, V), tl.where(live, log_weight, float("-inf")), mask=exists)
     if V.auto and V.parts == 1:
         largest = tl.where(live, tl.minimum(2.0**V.weight_shift / row_sum, 1.0), 0.0)

@@ -9,7 +9,7 @@ from ..arguments import Call, read_size
 from ..parts.dropout import drop, dropout_state
 from ..parts.rows import load_softmax, row_offset
 from ..parts.scales import Gradient, gradient_scales, product_scale
-from ..parts.score_grads import complete_delta, score_grads
+from ..parts.score_grads import load_anchor, score_grads
 from ..parts.scores import hide, load_bias, log2_scale, to_logits, weigh
 from ..parts.sequences import (
     SeqInfo,
@@ -57,6 +57,7 @@ def _add_sample(
     stored_rows = tl.maximum(rows, 0) if V.packed else rows
     row_max, log_weight = load_softmax(call, seq, stored_rows, V)
     delta = tl.load(gradient.delta + row_offset(seq, 1, V) + stored_rows)
+    anchor = load_anchor(gradient, seq, stored_rows, V)
     seen = visible_in_tile(call.keys, seq.keys, key_start, tl.arange(0, T.other), V.key_mask)
     live = rows_exist & (log_weight != float("-inf")) & runs_here(call, seq, V)
 
@@ -71,8 +72,8 @@ def _add_sample(
         logits = hide(logits, seen[None, :], seq, rows[:, None], columns[None, :], V)
     weights = weigh(logits, row_max[:, None], log2_scale(scale, V), log_weight[:, None], V)
     grad_weights = drop(grad_weights, dropout_state(call, seq, V), seq, rows[:, None], columns[None, :], V)
-    whole_delta = complete_delta(delta * scales.logits, log_weight, gradient, seq, stored_rows, V)
-    grad_logits = score_grads(weights, grad_weights, scales.gain * scales.logits, whole_delta, 1, V)
+    gain, delta = scales.gain * scales.logits, delta * scales.logits
+    grad_logits = score_grads(weights, grad_weights, gain, anchor[:, None], delta[:, None], V)
     return tl.where(live[:, None] & seen[None, :], total + grad_logits, total)
 
 

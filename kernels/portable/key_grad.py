@@ -8,7 +8,7 @@ from ..parts.dropout import drop, dropout_state
 from ..parts.operands import split_offset
 from ..parts.rows import clear_rows, load_softmax, row_offset
 from ..parts.scales import gradient_scales, product_scale, scale_of
-from ..parts.score_grads import complete_delta, score_grads
+from ..parts.score_grads import load_anchor, score_grads
 from ..parts.scores import hide, load_bias, log2_scale, to_logits, weigh
 from ..parts.sequences import SeqInfo, visible, visible_in_tile
 from ..parts.sparse import hide_sparse
@@ -46,6 +46,7 @@ def _differentiate(
             grad_out = load_block(buffers[0].out, seq, query_start, seen, 0, V.v, False, V)
             row_max, log_weight = load_softmax(call, seq, rows, V)
             delta = tl.load(buffers[0].delta + row_offset(seq, 1, V) + rows)
+            anchor = load_anchor(buffers[0], seq, rows, V)
             bias = load_bias(call.bias, seq, rows[None, :], columns[:, None], V)
             products, grad_weights = contract_transposed(k, q), contract_transposed(v, grad_out)
             logits, cap_slope = to_logits(products, scale, bias, call, seq, rows[None, :], columns[:, None], V)
@@ -58,8 +59,9 @@ def _differentiate(
 
             weights = weigh(logits, row_max[None, :], scale_log2, log_weight[None, :], V)
             grad_weights = drop(grad_weights, rng, seq, rows[None, :], columns[:, None], V)
-            whole_delta = complete_delta(delta, log_weight, buffers[0], seq, rows, V)
-            grad_scores = score_grads(weights, grad_weights, scales.gain, whole_delta, 0, V) * cap_slope
+            grad_scores = (
+                score_grads(weights, grad_weights, scales.gain, anchor[None, :], delta[None, :], V) * cap_slope
+            )
             if T.slices > 1:
                 q = load_block(call.q, seq, query_start, seen, first_k_channel, T.qk_slice, False, V)
                 grad_out = load_block(buffers[0].out, seq, query_start, seen, first_v_channel, T.v_slice, False, V)

@@ -8,7 +8,7 @@ from ..parts.centre import key_centre
 from ..parts.dropout import drop, dropout_state
 from ..parts.rows import load_softmax, lse_offset, row_offset
 from ..parts.scales import Gradient, GradientScales, gradient_scales, product_scale, scale_of
-from ..parts.score_grads import complete_delta, score_grads
+from ..parts.score_grads import load_anchor, score_grads
 from ..parts.scores import hide, load_bias, log2_scale, to_logits, weigh
 from ..parts.sequences import SeqInfo, visible, visible_in_tile
 from ..parts.sparse import hide_sparse
@@ -63,7 +63,7 @@ def _differentiate(
         delta, grad_lse = row_deltas(call, buffers[0], grad_out, buffers[1], seq, rows, rows_seen, scales, V)
         if share == 0:
             tl.store(deltas, tl.where(live, delta, 0.0), mask=exists)
-    whole_delta = complete_delta(delta, log_weight, buffers[0], seq, rows, V)
+    anchor = load_anchor(buffers[0], seq, rows, V)
     scale = product_scale(call, call.q, call.k, seq, V)
     scale_log2 = log2_scale(scale, V)
     rng = dropout_state(call, seq, V)
@@ -90,7 +90,9 @@ def _differentiate(
 
             weights = weigh(logits, row_max[:, None], scale_log2, log_weight[:, None], V)
             grad_weights = drop(grad_weights, rng, seq, rows[:, None], columns[None, :], V)
-            grad_scores = score_grads(weights, grad_weights, scales.gain, whole_delta, 1, V) * cap_slope
+            grad_scores = (
+                score_grads(weights, grad_weights, scales.gain, anchor[:, None], delta[:, None], V) * cap_slope
+            )
             if T.slices > 1:
                 k = load_block(call.k, seq, key_start, seen, first_channel, T.qk_slice, True, V)
             grad_q = accumulate(grad_q, grad_scores, k)

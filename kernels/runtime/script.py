@@ -46,13 +46,13 @@ class Script:
 
     @contextlib.contextmanager
     def all_or_nothing(self) -> Iterator[None]:
-        """An error takes back the launches and the scratch buffers of the block."""
-        count, size = len(self.launches), self.scratch.size
+        """An error takes back the launches, the scratch buffers and the reuses of the block."""
+        count, size, reused = len(self.launches), self.scratch.size, dict(self.reused)
         try:
             yield
         except Exception:
             del self.launches[count:]
-            self.scratch.size = size
+            self.scratch.size, self.reused = size, reused
             raise
 
     def lacking(self) -> list[Launch]:

@@ -9,7 +9,7 @@ from ..arguments import Call, Channels, View, read_size
 from ..parts.dropout import drop, dropout_state
 from ..parts.rows import clear_rows, load_softmax, row_offset
 from ..parts.scales import Gradient, gradient_scales, product_scale
-from ..parts.score_grads import complete_delta, score_grads
+from ..parts.score_grads import load_anchor, score_grads
 from ..parts.scores import hide, load_bias, log2_scale, to_logits, weigh
 from ..parts.sequences import SeqInfo, read_sizes, runs_here, seq_info, visible
 from ..parts.walk import walk
@@ -97,7 +97,7 @@ def _fill_tile(
     row_max, log_weight = load_softmax(call, seq, rows, V)
     delta = tl.load(gradient.delta + row_offset(seq, 1, V) + rows)
     row_max, log_weight, delta = clear_rows(rows_seen, row_max, log_weight, delta)
-    whole_delta = complete_delta(delta, log_weight, gradient, seq, rows, V)
+    anchor = load_anchor(gradient, seq, rows, V)
     rows, columns = rows[:, None], columns[None, :]
     scale, rng = product_scale(call, call.q, call.k, seq, V), dropout_state(call, seq, V)
 
@@ -110,7 +110,7 @@ def _fill_tile(
     _store(region, rows, columns, drop(weights, rng, seq, rows, columns, V), 0, V)
     grad_weights = drop(_contract(gradient.out, call.v, seq, place, T.v, V), rng, seq, rows, columns, V)
     gain = gradient_scales(call, gradient, seq, V).gain
-    grad_scores = score_grads(weights, grad_weights, gain, whole_delta, 1, V) * cap_slope
+    grad_scores = score_grads(weights, grad_weights, gain, anchor[:, None], delta[:, None], V) * cap_slope
     _store(region, rows, columns, grad_scores, 1, V)
 
 

@@ -164,6 +164,17 @@ def test_dk_and_dv_take_the_memory_of_k_and_v_unless_the_graph_is_kept(device):
 
 
 @pytest.mark.gpu
+def test_a_hook_keeps_the_tensors_that_it_was_given(device):
+    block, (x,), mask = random_case("tri_start", device, (136, 136), 128, 32, 4)
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda y: kept.append(y.detach()) or kept[-1], lambda y: y):
+        out = autocast(block)(x.requires_grad_(), mask)
+    copies = [y.clone() for y in kept]
+    out.sum().backward()
+    torch.testing.assert_close(kept, copies, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.gpu
 def test_a_gradient_penalty_reads_the_keys_as_they_were(device):
     block, inputs, mask = random_case("tri_start", device, (136, 136), 32, 32, 1)
 

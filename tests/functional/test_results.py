@@ -55,6 +55,16 @@ def test_a_trainable_bias_in_blocks_on_a_cpu(bias_shape, dtype, no_kernels, tiny
     assert_close(actual, exact, 100 * torch.finfo(dtype).eps)
 
 
+def test_autograds_own_batching_with_a_bias_that_all_blocks_share(no_kernels, tiny_blocks):
+    tensors = *make_qkv("cpu", q_len=4), torch.randn(1, 2, 4, 9, requires_grad=True)
+    seeds = torch.randn(3, *tensors[0].shape)
+    actual, exact = (
+        torch.autograd.grad(attend(*tensors[:3], bias=tensors[3]).float(), tensors, seeds, is_grads_batched=True)
+        for attend in (attention, exact_attention)
+    )
+    assert_close(actual, exact)
+
+
 def test_grouped_heads(settings, device):
     tensors = make_qkv(device, heads=4, kv_heads=2)
     assert_close(with_gradients(partial(attention, **settings), *tensors), with_gradients(exact_attention, *tensors))

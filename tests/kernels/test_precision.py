@@ -7,7 +7,7 @@ import torch
 
 import fa_modules
 from tests.support.interpreter import truncating_products
-from tests.support.oracle import relative_error
+from tests.support.oracle import exact_attention
 from tests.support.promises import Truth
 from tests.support.regimes import HARD, ORDINARY, draw_inputs
 from tests.support.rig import only
@@ -55,13 +55,15 @@ def test_a_long_query_that_picks_one_key_adds_no_noise_to_dk(rig):
 
 
 @only("fp32", families=("portable",))
-def test_a_key_that_has_all_the_weight_keeps_a_gradient_that_is_no_rounding(rig):
-    """Its value is 0, so its dS is minus the sum of the others', however small."""
-    q, k, v = rig.qkv(32)
-    q[..., 0], k[..., 0], k[:, 0], v[:, 0] = 8, 0, 0, 0
-    k[:, 0, :, 0] = 21
-    grad = rig.randn(*q.shape)
-    assert relative_error(rig.run(q, k, v, grad)["dq"], Truth(q, k, v, grad).exact["dq"]) < 1e-2
+def test_a_long_key_that_has_all_the_weight_adds_no_noise_to_dq(rig):
+    """A norm after the attention makes dO orthogonal to O, so that delta is nothing but rounding."""
+    q, k, v = rig.qkv(64, 16, dim=32)
+    k[:, 0], k[..., 0] = 0, 0
+    k[:, 0, :, 0], q[..., 0] = 1e4, q[..., 0].sign()
+    out, grad = exact_attention(q, k, v).float(), rig.randn(*q.shape)
+    grad -= out * (grad * out).sum(-1, keepdim=True) / out.square().sum(-1, keepdim=True)
+    rig.check(q, k, v, grad, hard=True)
+    assert rig.errors["dq"] < 2e-6
 
 
 @only("fp32", families=("portable",))

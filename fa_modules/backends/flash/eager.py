@@ -10,7 +10,7 @@ from fa_modules.backends.derivatives import pull_back
 from fa_modules.backends.flash import operators
 from fa_modules.backends.flash.transforms import KernelAttention
 from fa_modules.core.problem import Inputs, Options
-from fa_modules.core.torch_internals import direct_apply, is_graph_retained, is_transformed
+from fa_modules.core.torch_internals import direct_apply, is_compiling, is_graph_retained, is_transformed
 
 
 def attention(inputs: Inputs, options: Options, layout_key: object = None) -> tuple[Tensor, Tensor | None]:
@@ -61,7 +61,7 @@ class _Attention(torch.autograd.Function):
                 ctx.owns_keys = False  # the graph of these gradients holds them too
                 grads = _differentiable_backward(inputs, ctx.options, out, saved, (grad_out, grad_lse), needed)
             else:
-                owns_keys = ctx.owns_keys and not is_graph_retained()
+                owns_keys = ctx.owns_keys and not (is_compiling() or is_graph_retained())
                 grads[:] = operators.backward(inputs, ctx.options, out, saved, grad_out, grad_lse, needed[3], owns_keys)
         for i, extra in enumerate(passed_on):
             if extra is not None:

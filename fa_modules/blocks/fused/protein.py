@@ -13,7 +13,14 @@ from fa_modules.blocks.fused.conditions import HALF, are_readable, kernels_may_r
 from fa_modules.blocks.fused.recomputation import stands_down_again
 from fa_modules.blocks.gated import shared_bias, without_poison
 from fa_modules.core.stages import CHANNEL_STEP, MOST_BIAS_HEADS, MOST_CHANNELS, MOST_TOKENS, Gate, Projection
-from fa_modules.core.torch_internals import autocast_dtype, is_compiling, is_plain, needs_gradient
+from fa_modules.core.torch_internals import (
+    autocast_dtype,
+    checkpoint_record,
+    is_compiling,
+    is_plain,
+    needs_gradient,
+    saved_tensors_pack_hook,
+)
 from fa_modules.functional import attention, observers
 
 _NO_LAYER = (None, None)
@@ -63,9 +70,17 @@ def attend(
     key_mask = mask.mT if mask is not None and down_columns else mask
     attended = attention(q, k, v, key_mask=key_mask, bias=own_bias[0] if own_bias else bias, **options)  # type: ignore[arg-type]
     del q, k, v  # without a backward, nothing else holds them
-    if not (is_compiling() or observers.active):
+    if not _may_be_watched():
         hand_over_keys(attended)
     return _gate(Gate(down_columns), attended, gate, *of_output, None)[0]
+
+
+def _may_be_watched() -> bool:
+    """Whether anything but autograd may hold what an attention call was given."""
+    if is_compiling() or observers.active:
+        return True
+    hook = saved_tensors_pack_hook()
+    return hook is not None and checkpoint_record(hook) is None
 
 
 def _safe_to_keep(x: Tensor, mask: Tensor | None, parameters: Sequence[Any]) -> Tensor:

@@ -190,7 +190,8 @@ def one_pass(job: Backward, tile: KeyTile) -> set[str]:
     elif upkeep is not None:
         grid = (upkeep.stops.shape[0], _LEFTOVER_SPLITS)
         plan.script.launch(cast_leftovers, grid, job.call, job.gradient, upkeep, variant, num_warps=4)
-    # One program is the last to read a tile of k and v, unless dbias has a kernel to itself.
+    # A tile's dk and dv are written by the only program that reads it, or by a later launch that sums their parts.
+    # But a kernel for dbias would read k and v after that.
     if job.owns_keys and not variant.scaled and (job.grad_bias is None or tiling.bias_grad):
         plan.script.reuse(job.call.k.data, job.grads[1])
         plan.script.reuse(job.call.v.data, job.grads[2])
