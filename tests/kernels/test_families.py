@@ -61,7 +61,9 @@ def test_the_grids_of_a_long_wide_head_are_within_cudas_limits(monkeypatch, leng
     monkeypatch.setattr(Script, "launch", lambda script, kernel, grid, *arguments, **options: grids.append(grid))
     inputs = problem(*lengths, 264)
     out, _, saved = api.empty_forward(inputs, OPTIONS)
-    entry_points.BACKWARD.write(Script(out.device, (*inputs, out, saved, out, None, None)), (OPTIONS, False))
+    entry_points.BACKWARD.write(
+        Script(out.device, (*inputs, out, saved, out, None, None)), entry_points.BackwardSettings(OPTIONS, False)
+    )
     assert grids and all(size <= most for grid in grids for size, most in zip(grid, CUDA_GRID, strict=False))
 
 
