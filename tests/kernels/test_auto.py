@@ -61,7 +61,7 @@ def test_a_result_that_cancels_rises(rig, name):
     assert max(rig.errors.values()) < 5e-3
 
 
-# Each is a setting, a seed and traits. On fp16 alone, or on plainer hi + lo, it is over the limit.
+# Each is a setting, a seed and traits. On fp16 alone it is over the limit.
 FOUND_BY_SEARCH = {
     # Half of the values are equal, so their rounding errors add up in dq, where they would otherwise average out.
     "equal values": (
@@ -119,6 +119,7 @@ def test_errors_that_go_together(rig, name):
         operands = (tensors[x] for x in ("q", "k", "v", "grad"))
         rig.check(*operands, hard=True, bias=tensors["bias"], window=setting.window)
     assert usage.split_heads == 1
+    assert rig.errors["dq"] < 5e-3
 
 
 def leaning_on_one_key(rig):
