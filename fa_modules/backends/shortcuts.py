@@ -1,6 +1,7 @@
 """On a CPU it is quicker to look at values than to select among them, so harmless padding needs no clearing."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -18,13 +19,24 @@ def reference_attention(
     """`reference.attention`, with the key mask added to the bias where that gives the same result."""
     if inputs.key_mask is None or options.return_lse or not has_harmless_values(inputs):
         return reference.attention(inputs, options, rows, dropout_keep)
-    keep = inputs.key_mask.bool()
+
+    def attend(keep: Tensor) -> Tensor:
+        bias = key_bias(keep) if inputs.bias is None else key_bias(keep) + inputs.bias
+        return reference.attention(inputs._replace(key_mask=None, bias=bias), options, rows, dropout_keep)[0]
+
+    return with_empty_samples_zeroed(attend, inputs.key_mask), None
+
+
+def key_bias(keep: Tensor) -> Tensor:
+    return torch.where(keep, 0.0, -math.inf)[..., None, None, :]
+
+
+def with_empty_samples_zeroed(attend: Callable[[Tensor], Tensor], key_mask: Tensor) -> Tensor:
+    """`attend` gets a bool mask that leaves each sample a key: one without any attends to all, and is then zeroed."""
+    keep = key_mask.bool()
     has_keys = keep.any(-1, keepdim=True)
-    # A sample without keys attends to all of them, and is zeroed afterwards.
-    bias = torch.where(keep | ~has_keys, 0.0, -math.inf)[..., None, None, :]
-    bias = bias if inputs.bias is None else bias + inputs.bias
-    out, _ = reference.attention(inputs._replace(key_mask=None, bias=bias), options, rows, dropout_keep)
-    return out if has_keys.all() else out * has_keys[..., None, None], None
+    out = attend(keep | ~has_keys)
+    return out if has_keys.all() else out * has_keys[..., None, None]
 
 
 def cleared(x: Tensor, keep: Tensor | None) -> Tensor:

@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..arguments import ALIGNMENT, read_size
+from ..runtime.buffers import contiguous_strides
 
 MASK_STRIDE_FACTOR = tl.constexpr(ALIGNMENT)
 
@@ -63,7 +64,7 @@ def strided_mask(mask: Any, transposed: bool) -> Strided | None:
 
 def _steps(shape: Sequence[int], strides: Sequence[int] = ()) -> list[int]:
     """The strides, or those of a contiguous tensor, with 0 for a dimension of size 1."""
-    strides = strides or [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    strides = strides or contiguous_strides(shape)
     return [stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
 
 

@@ -4,7 +4,6 @@ A step before or after the attention (a norm, a gate) goes into `FORWARD_STEPS`,
 `BACKWARD_STEPS`. It runs once for each signature, and its launches cost a call no Python of their own.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -20,7 +19,7 @@ from ..prepass.block_lists import with_block_lists
 from ..prepass.dropout_mask import fill_dropout_mask
 from ..prepass.spans import fill_spans
 from ..runtime import flat
-from ..runtime.buffers import Buffer
+from ..runtime.buffers import Buffer, contiguous_strides
 from ..runtime.program import Routine, Tensors
 from ..runtime.script import Script
 from . import checked, families
@@ -86,7 +85,7 @@ def _likely_backward(tensors: Tensors, forward: Script, options: Options) -> Scr
         return None
     out, saved, *lse = forward.results
     padded = (*out.shape[:-1], ceil_div(out.shape[-1], 8) * 8)  # as `readable` pads rows
-    grad_out = Buffer(0, out.shape, out.dtype, tuple(math.prod(padded[axis + 1 :]) for axis in range(len(padded))))
+    grad_out = Buffer(0, out.shape, out.dtype, contiguous_strides(padded))
     grad_lse = lse[0] if lse else None  # also stands in for `lse_absmax`, of which only the dtype counts
     script = Script(forward.device, (*inputs, out, saved, grad_out, grad_lse, grad_lse))
     _write_backward(script, BackwardSettings(options, inputs.bias is not None and inputs.bias.requires_grad))

@@ -19,6 +19,7 @@ from fa_modules.core.sparse_layout import block_count, table_words
 from ..arguments import ALIGNMENT, View, ceil_div, view_of
 from ..parts.mask_rules import MaskRules, mask_rules, reach, read_rules
 from ..parts.sparse import BLOCK, FULL
+from ..runtime.buffers import contiguous_strides
 from ..runtime.script import Script
 
 _HIDDEN = tl.constexpr(sparse_layout.HIDDEN)
@@ -140,7 +141,7 @@ def as_attended(script: Script, inputs: Inputs) -> Inputs:
     planes = [size if stride else 1 for size, stride in zip(leading, mask.stride(), strict=False)]
     bit_blocks = 1 + block_count(q_len) * block_count(k_len)
     shape = (*planes, 1, table_words(q_len, k_len) + bit_blocks * sparse_layout.BIT_BLOCK_WORDS)
-    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    strides = contiguous_strides(shape)
     words = dataclasses.replace(script.scratch.take(shape, torch.int32), strides=strides)
     return inputs._replace(mask=None, sparse_mask=words)
 

@@ -4,16 +4,14 @@ The chunked reference would take about twice the time of code that holds all sco
 first derivative written out, so it takes about the same. Higher derivatives are the reference's.
 """
 
-import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from fa_modules import reference
 from fa_modules.backends.chunked import ChunkedAttention
 from fa_modules.backends.derivatives import Block, BlockFunction, Blockwise, Tensors, Vjp, apply
-from fa_modules.backends.shortcuts import has_harmless_values
+from fa_modules.backends.shortcuts import has_harmless_values, key_bias, with_empty_samples_zeroed
 from fa_modules.core.problem import INPUT_COUNT, Inputs, Options, implements
 
 ACCEPTS = frozenset({"bias", "key_mask", "deterministic", "portable"})
@@ -25,15 +23,11 @@ def supports(inputs: Inputs, options: Options) -> bool:
 
 
 def attention(inputs: Inputs, options: Options) -> Tensor:
-    if inputs.key_mask is None:
-        return apply(_Attention(inputs, options), inputs)[0]
-    keep = inputs.key_mask.bool()
-    has_keys = keep.any(-1, keepdim=True)
-    inputs = inputs._replace(
-        key_mask=keep | ~has_keys
-    )  # a sample without keys attends to all, and is zeroed afterwards
-    (out,) = apply(_Attention(inputs, options), inputs)
-    return out if has_keys.all() else out * has_keys[..., None, None]
+    def attend(keep: Tensor | None) -> Tensor:
+        masked = inputs._replace(key_mask=keep)
+        return apply(_Attention(masked, options), masked)[0]
+
+    return attend(None) if inputs.key_mask is None else with_empty_samples_zeroed(attend, inputs.key_mask)
 
 
 def _by_head(x: Tensor, inputs: Inputs) -> Tensor:
@@ -44,7 +38,7 @@ def _weights(scaled_q: Tensor, k: Tensor, inputs: Inputs) -> Tensor:
     assert inputs.bias is not None
     scores = (scaled_q @ k.mT).add_(inputs.bias)
     if inputs.key_mask is not None:
-        scores.add_(torch.where(inputs.key_mask, 0.0, -math.inf)[..., None, None, :])
+        scores.add_(key_bias(inputs.key_mask))
     return scores.softmax(-1)
 
 
