@@ -10,6 +10,7 @@ _LONG_QUERIES = 512
 _LEAST_QUERIES = 128
 _LEAST_KEYS = 64
 _LONG_SEQUENCE = 2048
+_FEW_KEYS = 512
 _MOST_ROWS = 2**30  # TMA addresses the softmax statistics, two to a row, by an int32
 
 
@@ -62,7 +63,9 @@ def _forward_tile(plan: Plan) -> Any:
     # Three warpgroups have no registers to spare for masks, and their 192 queries don't fit a sparse mask's blocks.
     plain = not (variant.window or variant.sparse or variant.dropout or variant.packed)
     long = plain and not (variant.key_mask or variant.query_mask) and min(plan.q_len, plan.k_len) >= _LONG_SEQUENCE
-    tile = _from_table("forward", plan, *(["short"] if plan.short_keys else ["long"] if long else []))
+    # The last step is half padding on average, which among few steps makes small ones pay.
+    traits = {"short": plan.short_keys, "padded": variant.key_mask and plan.k_len <= _FEW_KEYS, "long": long}
+    tile = _from_table("forward", plan, *(trait for trait, applies in traits.items() if applies))
     return tile._replace(groups=2) if tile and variant.sparse and tile.groups == 3 else tile
 
 

@@ -60,7 +60,9 @@ def _key_tiles(entry: TableEntry) -> list[KeyTile]:
     if not entry.has("resident"):
         return [KeyTile(*shape) for shape in shapes]
     resident = 768 if entry.has("long") else 512 if entry.dim <= 32 else 384 if entry.dim <= 48 else 256
-    return [KeyTile(*shape, 0, resident, score_stages) for shape in [*shapes, (2, 1, 0, 1)] for score_stages in (2, 4)]
+    return [
+        KeyTile(*shape, 0, resident, score_stages) for shape in [*shapes, (2, 1, 0, 1)] for score_stages in (2, 3, 4)
+    ]
 
 
 def _query_tiles(entry: TableEntry) -> list[QueryTile]:
@@ -69,11 +71,11 @@ def _query_tiles(entry: TableEntry) -> list[QueryTile]:
     elif entry.dim > 128:
         shapes = [(2, 64, 2, 1, 1), (2, 64, 3, 1, 1), (1, 64, 2, 1, 2)]
     else:
-        shapes = [(2, 128, 3, 2, 1), (2, 128, 3, 1, 1), (3, 64, 4, 2, 1), (1, 64, 3, 2, 2)]
+        shapes = [(2, 128, 3, 2, 1), (2, 128, 3, 1, 1), (2, 64, 4, 2, 1), (3, 64, 4, 2, 1), (1, 64, 3, 2, 2)]
         if entry.dim <= 64:
             shapes += [(3, 128, 3, 2, 1), (1, 128, 2, 2, 2), (1, 64, 3, 2, 3)]
         if entry.dim <= 32:
-            shapes += [(2, 64, 3, 2, 2), (1, 64, 3, 2, 4), (1, 64, 4, 2, 3)]
+            shapes += [(2, 64, 3, 2, 2), (1, 64, 3, 2, 4), (1, 64, 4, 2, 4), (1, 64, 4, 2, 3)]
     return [QueryTile(*shape) for shape in shapes]
 
 

@@ -11,7 +11,7 @@ from ..hardware import SHARED_MEMORY, widest_hi_lo
 
 
 class TableEntry(NamedTuple):
-    """A row's name is the pass, then any of "hi_lo", "pairs", "short", "long" and "resident"."""
+    """A row's name is the pass, then any of "hi_lo", "pairs", "short", "padded", "long" and "resident"."""
 
     family: str
     row: str
@@ -38,6 +38,8 @@ def _shape(entry: TableEntry) -> tuple[int, int, int, int]:
     """Batch, heads and lengths, typical of the models that reach the entry."""
     if entry.has("short"):
         return 16, 8, 4096, 192
+    if entry.has("padded"):
+        return 64, 12, 512, 512
     if entry.has("long"):
         return (128, 8, 768, 768) if entry.has("resident") else (4, 16, 4096, 4096)
     if entry.has("resident") and entry.dim > 32:
@@ -64,8 +66,9 @@ def run_case(entry: TableEntry, device: str) -> None:
     bias = key_mask = None
     if entry.has("pairs") or entry.kind == "bias_grad":
         bias = torch.randn(1, heads, q_len, k_len, dtype=dtype, device=device)
-    if bias is not None or entry.has("short") or (entry.dim <= 32 and not entry.has("long")):
-        lengths = torch.linspace(0.1 if entry.has("short") else 0.9, 1, batch, device=device) * k_len
+    is_text = entry.has("short") or entry.has("padded")
+    if bias is not None or is_text or (entry.dim <= 32 and not entry.has("long")):
+        lengths = torch.linspace(0.1 if is_text else 0.9, 1, batch, device=device) * k_len
         key_mask = torch.arange(k_len, device=device) < lengths[:, None]
     inputs = Inputs(q, k, v, bias, key_mask=key_mask)
     options = Options(entry.dim**-0.5, "fp32" if entry.has("hi_lo") else "native", dtype)
